@@ -1,0 +1,1 @@
+"""A multi-armed bandit service for ad pipelines."""

@@ -1,0 +1,1 @@
+"""From the event topics to the store."""

@@ -1,0 +1,1 @@
+"""Offline work: simulate policies and evaluate them on logs."""

@@ -1,0 +1,1 @@
+"""Local Kafka and Redis servers and demo traffic, shared with the tests."""

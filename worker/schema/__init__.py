@@ -1,0 +1,1 @@
+"""Events, requests and definitions as typed structs, with their limits."""

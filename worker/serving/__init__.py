@@ -1,0 +1,1 @@
+"""The snapshot, selection, and its two doors: HTTP and the requests topic."""

@@ -1,0 +1,195 @@
+"""Every setting, once. Its flag, its `BANDIT_*` variable and its help all come from its field."""
+
+import ipaddress
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from worker.schema.time import parse_duration, parse_moment
+
+Topic = Literal["impressions", "rewards", "requests", "decisions", "dead-letters"]
+Scope = Literal["store", "kafka", "events", "serve"]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def parse_address(text: str) -> Address:
+    host, colon, port = text.strip().rpartition(":")
+    if not colon or not port.isdigit() or int(port) > 65535:
+        raise ValueError(f"{text!r} is not HOST:PORT")
+    return Address(host.strip("[]") or "0.0.0.0", int(port))
+
+
+def _kafka_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,230}", text):
+        raise ValueError(f"{text!r} must be 1 to 230 letters, digits, dots, dashes or underscores")
+    return text
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdigit() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.strip().lower():
+                return choice
+        raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+
+    return parse
+
+
+def _roles(text: str) -> frozenset[str]:
+    return frozenset(map(_one_of("ingest", "select"), text.split(",")))
+
+
+def _version(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d+(\.\d+){1,2}", text):
+        raise ValueError(f"{text!r} is not a version such as 2.3")
+    return tuple(map(int, text.split(".")))
+
+
+def _start(text: str) -> float:
+    named = {"earliest": 0.0, "latest": time.time()}
+    return named[text.lower()] if text.lower() in named else parse_moment(text)
+
+
+def _file(text: str) -> Path:
+    if not Path(text).exists():
+        raise ValueError(f"there is no file {text}")
+    return Path(text)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How a setting is written. A secret can also be read from the file named by `--NAME-file`."""
+
+    scope: Scope
+    help: str
+    default: str | None
+    parse: Callable[[str], Any]
+    secret: bool
+
+
+def _setting(
+    scope: Scope,
+    help: str,
+    default: str | None = None,
+    parse: Callable[[str], Any] = str,
+    secret: bool = False,
+) -> Any:
+    value = None if default is None else parse(default)
+    return field(default=value, repr=not secret, metadata={"spec": Spec(scope, help, default, parse, secret)})
+
+
+def _topic(topic: Topic) -> Any:
+    return _setting("kafka", f"Topic name, if not NAMESPACE.{topic}.", parse=_kafka_name)
+
+
+@dataclass(frozen=True)
+class Settings:
+    namespace: str = _setting("store", "Prefix of Redis keys and default topic names.", "bandit", _kafka_name)
+    redis: str = _setting(
+        "store",
+        "URL of a Redis server or of any Cluster node (redis://, rediss://), "
+        "or redis+sentinel://HOST:PORT,HOST:PORT/SERVICE.",
+        "redis://localhost:6379",
+        secret=True,
+    )
+    redis_password: str | None = _setting("store", "Redis password, if not in the URL.", secret=True)
+    redis_sentinel_password: str | None = _setting("store", "The sentinels' own password.", secret=True)
+    shards: int | None = _setting(
+        "store", "Shards of a new store: 1 on one server and 16 on a Cluster unless set.", parse=_positive
+    )
+    start_from: float = _setting(
+        "store", "Where a new store starts reading: earliest, latest or a time.", "earliest", _start
+    )
+    attribution_window: float = _setting(
+        "store", "Longest gap between an impression and its reward.", "1h", parse_duration
+    )
+    max_experiments: int = _setting("store", "Cap on undeclared experiments.", "1000", _positive)
+    max_segments: int = _setting("store", "Cap on the segments of an experiment.", "1000", _positive)
+    max_cells: int = _setting(
+        "store", "Cap on combinations of experiment, arm, segment and group.", "200000", _positive
+    )
+
+    kafka: str = _setting("kafka", "Bootstrap servers, separated by commas.", "localhost:9092")
+    kafka_api_version: tuple[int, ...] | None = _setting(
+        "kafka", "Broker version, if it cannot be asked of the broker.", parse=_version
+    )
+    kafka_security_protocol: str = _setting(
+        "kafka",
+        "PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL.",
+        "PLAINTEXT",
+        _one_of("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"),
+    )
+    kafka_ssl_ca: Path | None = _setting(
+        "kafka", "PEM file of trusted authorities, if not the system's.", parse=_file
+    )
+    kafka_ssl_cert: Path | None = _setting("kafka", "PEM client certificate, for mutual TLS.", parse=_file)
+    kafka_ssl_key: Path | None = _setting("kafka", "PEM key of the client certificate.", parse=_file)
+    kafka_ssl_key_password: str | None = _setting("kafka", "Password of that key.", secret=True)
+    kafka_sasl_mechanism: str = _setting(
+        "kafka",
+        "PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER.",
+        "PLAIN",
+        _one_of("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"),
+    )
+    kafka_sasl_username: str | None = _setting("kafka", "User for PLAIN and SCRAM.")
+    kafka_sasl_password: str | None = _setting("kafka", "Password for PLAIN and SCRAM.", secret=True)
+    kafka_oauth_token_file: Path | None = _setting(
+        "kafka", "File that holds the OAUTHBEARER token; read again for each connection.", parse=_file
+    )
+    impressions_topic: str | None = _topic("impressions")
+    rewards_topic: str | None = _topic("rewards")
+    requests_topic: str | None = _topic("requests")
+    decisions_topic: str | None = _topic("decisions")
+    dead_letters_topic: str | None = _topic("dead-letters")
+
+    mapping: Path | None = _setting(
+        "events", "TOML file that says where your events keep each field.", parse=_file
+    )
+
+    roles: frozenset[str] = _setting("serve", "What to run: ingest, select or both.", "ingest,select", _roles)
+    processes: int = _setting("serve", "Processes for each role.", "1", _positive)
+    experiments: Path | None = _setting("serve", "TOML file to apply before anything is read.", parse=_file)
+    listen: Address = _setting("serve", "HTTP address.", "127.0.0.1:8080", parse_address)
+    group: str | None = _setting("serve", "Ingest's consumer group, if not NAMESPACE.STORE_ID.")
+    partitions: int = _setting("serve", "Partitions of each topic that the worker creates.", "4", _positive)
+    token: str | None = _setting("serve", "Bearer token that selects and reads.", secret=True)
+    admin_token: str | None = _setting("serve", "Bearer token that also changes experiments.", secret=True)
+    no_auth: bool = _setting("serve", "Let anyone select and read off loopback.", "", bool)
+    max_scrape_arms: int = _setting("serve", "Cap on the arms in one scrape.", "10000", _positive)
+    log_level: str = _setting(
+        "serve", "debug, info, warning or error.", "info", _one_of("debug", "info", "warning", "error")
+    )
+
+    def default_topic(self, topic: Topic) -> str:
+        return f"{self.namespace}.{topic}"
+
+    def topic(self, topic: Topic) -> str:
+        return getattr(self, f"{topic.replace('-', '_')}_topic") or self.default_topic(topic)
+
+    @property
+    def event_topics(self) -> list[str]:
+        """The impressions and rewards topics; one name where they share a topic."""
+        return sorted({self.topic("impressions"), self.topic("rewards")})

@@ -1,0 +1,1 @@
+"""Redis: key names, the Lua scripts and their callers."""
