@@ -1,1 +1,1 @@
-"""Local Kafka and Redis servers and demo traffic, shared with the tests."""
+"""Local servers and simulated traffic, for the demo and the tests. Needs the extra `[demo]`."""

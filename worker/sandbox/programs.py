@@ -1,0 +1,89 @@
+"""Finds programs and Kafka's jars, and downloads those that are missing into a per-user cache."""
+
+import asyncio
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+
+from rich.console import Console
+
+from worker.errors import UnavailableError, UserError
+from worker.sandbox.process import Process
+
+KAFKA_VERSION = "4.3.1"
+OLDEST_JAVA = 17
+
+
+def cached(name: str, what: str, fill: Callable[[Path], None]) -> Path:
+    """A folder of the cache, filled by one process at a time. What an interrupted fill left is discarded."""
+    try:
+        import platformdirs
+    except ImportError:
+        raise UserError('Local servers need the extra [demo]: in a clone, pip install ".[demo]"') from None
+    folder = platformdirs.user_cache_path("bandit-worker", ensure_exists=True) / name
+    complete = folder / ".complete"
+    if complete.exists():
+        return folder
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    console.print(f"Downloading {what} into {folder} (first start only)")
+    with console.status(""), folder.with_name(f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            fill(folder)
+            complete.touch()
+    return folder
+
+
+def find_program(name: str, package: str | None = None) -> Path:
+    """The program on PATH, else that of conda-forge's `package` (by default, the one of the same name)."""
+    found = shutil.which(name)
+    return Path(found) if found else _from_conda_forge(package or name) / name
+
+
+def _from_conda_forge(package: str) -> Path:
+    async def install(prefix: Path) -> None:
+        import rattler
+
+        downloads = prefix / ".downloads"
+        try:
+            records = await rattler.solve(
+                ["conda-forge"],
+                [package],
+                gateway=rattler.Gateway(cache_dir=downloads),
+                virtual_packages=rattler.VirtualPackage.detect(),
+            )
+            await rattler.install(records, prefix, cache_dir=downloads, show_progress=False)
+        except Exception as error:  # rattler's errors share no base class
+            raise UnavailableError(
+                f"{package} could not be had from conda-forge; install it and put it on PATH: {error}"
+            ) from error
+        shutil.rmtree(downloads)
+
+    return cached(package, f"{package} from conda-forge", lambda prefix: asyncio.run(install(prefix))) / "bin"
+
+
+def find_java() -> Path:
+    java = find_program("java", "openjdk")
+    answer = subprocess.run([java, "-XX:-UsePerfData", "-version"], capture_output=True, text=True)
+    version = re.search(r'version "(\d+)', answer.stderr)
+    return java if version and int(version[1]) >= OLDEST_JAVA else _from_conda_forge("openjdk") / "java"
+
+
+def kafka_jars() -> Path:
+    def resolve(folder: Path) -> None:
+        path = f"{find_java().parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+        env = os.environ | {"PATH": path, "JAVA_HOME": ""}
+        command = [find_program("mvn", "maven"), "--batch-mode", "--quiet", "--file", folder / "pom.xml"]
+        (folder / "pom.xml").write_text((resources.files(__package__) / "pom.xml").read_text())
+        options = [f"-Dkafka.version={KAFKA_VERSION}", f"-Dmaven.repo.local={folder / 'downloads'}"]
+        Process("Maven", [*command, *options, "dependency:copy-dependencies"], env=env).run()
+        shutil.rmtree(folder / "downloads")
+
+    return cached(f"kafka-{KAFKA_VERSION}", f"Apache Kafka {KAFKA_VERSION} with Maven", resolve) / "jars"
