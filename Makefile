@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Most tests wait for a server rather than compute, so this may exceed the number of cores.
+JOBS ?= 3
+
+.PHONY: help demo test test-all lint bench soak
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+demo: $(VENV)/.demo ## Watch the worker learn, on a local Kafka and Redis
+	@exec $(BIN)/bandit-worker demo $(ARGS)
+
+test: $(VENV)/.dev ## Run the tests, without the slow ones
+	$(BIN)/pytest -n $(JOBS) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.dev ## Run every test
+	$(BIN)/pytest -n $(JOBS) $(ARGS)
+
+lint: $(VENV)/.dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev ## Run the benchmarks; DATA=folder adds those on public data sets
+	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+soak: $(VENV)/.dev ## Send millions of events through replicas under random faults
+	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+# .demo and .dev record that the extra of that name is installed.
+$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[$*]"
+	@touch $@
