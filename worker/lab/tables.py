@@ -37,11 +37,11 @@ _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([., '])\d{3}(\1\d{3})*(?P<fraction>(
 
 @dataclass(frozen=True)
 class Chunk:
-    """Some rows, never none. A column goes by the name asked for, or else by the header's."""
+    """Some rows. A column goes by the name asked for, or else by the header's."""
 
     path: Path
     lines: list[int]
-    cells: dict[str, Sequence[str]]
+    cells: dict[str, list[str]]
     decimal_mark: str
 
     @property
@@ -67,6 +67,12 @@ class Chunk:
         self.require((values >= 0) & (values % 1 == 0), column, "must be a whole number, 0 or more")
         return values
 
+    def where(self, column: str, value: str) -> "Chunk":
+        """The rows, perhaps none, that have this text in this column."""
+        keep = list(self._parse(column, lambda text: text.strip() == value))
+        cells = {name: list(itertools.compress(cells, keep)) for name, cells in self.cells.items()}
+        return Chunk(self.path, list(itertools.compress(self.lines, keep)), cells, self.decimal_mark)
+
     def require(self, good: NDArray[np.bool_], column: str, otherwise: str) -> None:
         """Refuses the first row that is not `good`; `otherwise` goes on from "the value ..."."""
         if not good.all():
@@ -90,7 +96,7 @@ class Chunk:
 def read_table(
     path: Path, columns: Sequence[str] | None = None, optional: Sequence[str] = (), hint: str = ""
 ) -> Iterator[Chunk]:
-    """Yields at least one chunk of `columns`, and of those of `optional` that the file has.
+    """Yields one or more chunks, none empty, of `columns` and of those of `optional` that the file has.
 
     Without `columns`, it gives every column that has a name. Names match whatever their case, spaces and
     underscores. `hint` is the fix to offer when a column is not there. The file is read once, so a pipe
@@ -115,12 +121,14 @@ def _chunks(
     if not any(line.strip() for line in head):
         raise UserError(f"{path} is empty. It needs a header and rows.")
     above, delimiter = _find_header(head, columns or ())
-    reader = csv.reader(itertools.chain(head[above:], text), delimiter=delimiter, skipinitialspace=True)
-    header = next(reader)
-    places = _places(f"{path}, line {above + 1}", header, columns, optional, hint)
-    width, first, found = len(header), header[0], False
-    size = max(_CELLS_A_CHUNK // width, 1)
+    # Without `strict`, one open quote would swallow the rest of the file in silence.
+    rest = itertools.chain(head[above:], text)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
+        header = next(reader)
+        places = _places(f"{path}, line {above + 1}", header, columns, optional, hint)
+        width, first, found = len(header), header[0], False
+        size = max(_CELLS_A_CHUNK // width, 1)
         while True:
             rows, lines, start = [], [], reader.line_num
             for row in itertools.islice(reader, size):
@@ -134,9 +142,7 @@ def _chunks(
                 lines.append(above + reader.line_num)
             if rows:
                 found = True
-                cells: dict[str, Sequence[str]] = {
-                    name: [row[at] for row in rows] for name, at in places.items()
-                }
+                cells = {name: [row[at] for row in rows] for name, at in places.items()}
                 yield Chunk(path, lines, cells, "," if delimiter == ";" else ".")
             elif reader.line_num == start:
                 break
