@@ -1,0 +1,205 @@
+"""From evidence to selections. Serving and the simulator both choose here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from worker.bandit.evidence import TINY, Bools, Evidence, Floats, Ints, RewardRange
+from worker.bandit.policies import IndexPolicy, Policy, RandomPolicy
+from worker.bandit.policies.base import SECOND_CHANCE, sample
+from worker.bandit.policies.kl_ucb import KlUcb
+from worker.bandit.shares import bound_chances, chances_by_rank
+
+_BLOCK = 256  # selections planned from one table of indexes
+_TURN = 64  # requests chosen for at once
+_FRESH_SLOTS = 16  # slots of a ranking for which a random policy works out its chances anew
+_FIRST = 1e3  # stands in for an infinite index, so that those can be told apart
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The shares bound each candidate's chance of a selection, or of the first slot of a ranking."""
+
+    policy: Policy
+    min_share: float = 0.0
+    max_share: float = 1.0
+
+    @property
+    def bounded(self) -> bool:
+        return self.min_share > 0 or self.max_share < 1
+
+
+class Choices(NamedTuple):
+    arms: Ints  # positions in the evidence
+    probabilities: Floats | None  # with which the arms were really drawn; None under an index policy
+
+
+def choose(rules: Rules, evidence: Evidence, count: int, rng: Generator, step: float = 1.0) -> Choices:
+    """`count` selections in a row among all the arms, each adding `step` pending pulls to its arm.
+
+    For evidence of shape (..., K), `arms` is (..., count) and any prefix of it may be used alone.
+    `probabilities` is (..., K) and holds for every selection.
+    """
+    policy = rules.policy
+    if isinstance(policy, RandomPolicy):
+        chances = _chances(rules, policy, evidence, np.ones(evidence.mean.shape, dtype=bool))
+        return Choices(sample(chances, count, rng), chances)
+    pulls = evidence.impressions + evidence.pending
+    blocks = []
+    while True:
+        total = pulls.sum(-1, keepdims=True)
+        # Indexes are planned at one t, so a block ends before t has grown by a quarter.
+        size = 1 if count == 1 else min(count, _BLOCK, max(pulls.shape[-1], int(total.min() / step / 4)))
+        blocks.append(_block(rules, policy, evidence, pulls, np.maximum(total, 1.0), size, rng, step))
+        if not (count := count - size):
+            return Choices(blocks[0] if len(blocks) == 1 else np.concatenate(blocks, -1), None)
+        pulls = pulls + step * tally(blocks[-1], pulls.shape[-1])
+
+
+def choose_each(
+    rules: Rules, evidence: Evidence, candidates: Ints, rng: Generator, k: int = 1, step: float = 1.0
+) -> Choices:
+    """`k` <= C different arms, best first, for each of R requests with candidates of their own.
+
+    The evidence is (K,). `candidates` is (R, C): distinct positions in the evidence, at least one a row,
+    padded with -1. `arms` is (R, k): positions in the evidence, and -1 once a row's candidates run out.
+    `probabilities` is (R, k, C), in the order of `candidates`; a slot's are given the slots before it.
+    """
+    policy = rules.policy
+    if len(candidates) > _TURN:
+        turns = []
+        for start in range(0, len(candidates), _TURN):
+            turns.append(
+                turn := choose_each(rules, evidence, candidates[start : start + _TURN], rng, k, step)
+            )
+            chosen = tally(turn.arms[turn.arms >= 0], len(evidence.pending))
+            evidence = evidence.with_pending(evidence.pending + step * chosen)
+        odds = [turn.probabilities for turn in turns if turn.probabilities is not None]
+        return Choices(np.concatenate([turn.arms for turn in turns]), np.concatenate(odds) if odds else None)
+    allowed, rows = candidates >= 0, np.arange(len(candidates))[:, None]
+    if isinstance(policy, IndexPolicy):
+        columns = _rank_by_index(rules, policy, evidence.take(candidates), allowed, k, rng, step)
+        return Choices(candidates[rows, columns], None)
+    columns, chances = _rank_at_random(rules, policy, evidence.take(candidates), allowed, k, rng)
+    return Choices(np.where(chances.any(-1), candidates[rows, columns], -1), chances)
+
+
+def upper_bounds(policy: Policy, evidence: Evidence, reward_range: RewardRange = (0, 1)) -> Floats:
+    """Each arm's index in reward units, without pending pulls: inf for an arm that must be tried first.
+
+    A policy that draws at random has no index, so KL-UCB's stands in.
+    """
+    count = evidence.impressions
+    total = np.maximum(count.sum(-1, keepdims=True), 1.0)
+    indexed = policy if isinstance(policy, IndexPolicy) else KlUcb()
+    index = _index(indexed, evidence.with_pending(np.zeros(count.shape)), count, total)
+    low, high = reward_range
+    return low + (high - low) * index
+
+
+def tally(arms: Ints, size: int, weights: Floats | None = None) -> Floats:
+    """How often each of `size` arms occurs along the last axis."""
+    rows = int(np.prod(arms.shape[:-1]))
+    flat = arms.reshape(rows, arms.shape[-1]) + size * np.arange(rows)[:, None]
+    spread = None if weights is None else np.tile(weights, rows)
+    return np.bincount(flat.ravel(), spread, rows * size).reshape(*arms.shape[:-1], size).astype(np.float64)
+
+
+def _index(policy: IndexPolicy, evidence: Evidence, pulls: Floats, total: Floats) -> Floats:
+    if pulls.all():
+        return policy.index(evidence, pulls, total)
+    return np.where(pulls > 0, policy.index(evidence, np.maximum(pulls, TINY), total), np.inf)
+
+
+def _best(index: Floats, luck: Floats) -> Ints:
+    """Where the index is largest; among equals, where `luck` is."""
+    best: Ints = np.where(index == index.max(-1, keepdims=True), luck, -1.0).argmax(-1, keepdims=True)
+    return best
+
+
+def _chances(rules: Rules, policy: RandomPolicy, evidence: Evidence, allowed: Bools) -> Floats:
+    chances = policy.chances(evidence, allowed)
+    return bound_chances(chances, rules.min_share, rules.max_share, allowed) if rules.bounded else chances
+
+
+def _block(
+    rules: Rules,
+    policy: IndexPolicy,
+    evidence: Evidence,
+    pulls: Floats,
+    total: Floats,
+    size: int,
+    rng: Generator,
+    step: float,
+) -> Ints:
+    """The next `size` selections: the largest entries in a table of each arm's index after 0, 1, ... more."""
+    width = pulls.shape[-1]
+    if size == 1 and not rules.bounded:
+        luck = rng.random(pulls.shape)
+        pulls = np.where(luck < SECOND_CHANCE / width, evidence.impressions, pulls)
+        return _best(_index(policy, evidence, pulls, total), luck)
+
+    arms = rng.permutation(width)  # so that ties fall at random
+    if width > size and pulls.ndim == 1:  # only the leading arms can be reached
+        arms = arms[np.argpartition(-_index(policy, evidence, pulls, total)[arms], size)[:size]]
+    depth = np.arange(size).reshape(-1, *[1] * pulls.ndim)
+    table = _index(policy, evidence.take(arms), pulls.take(arms, -1) + step * depth, total)
+    # Among equal indexes, the arm with the fewest selections in this block goes first.
+    cost = np.moveaxis(1e-12 * depth - np.minimum(table, _FIRST), 0, -2).reshape(*pulls.shape[:-1], -1)
+    cells = np.argpartition(cost, size - 1, -1)[..., :size]
+    cost = np.take_along_axis(cost, cells, -1)
+    plan: Ints = arms[np.take_along_axis(cells, cost.argsort(-1), -1) % len(arms)]
+
+    plain = np.minimum(_index(policy, evidence.with_pending(0 * pulls), evidence.impressions, total), _FIRST)
+    spared = rng.integers(width, size=plan.shape)
+    wins = np.take_along_axis(plain, spared, -1) > 1e-9 - np.sort(cost, -1)
+    plan = np.where(wins & (rng.random(plan.shape) < SECOND_CHANCE), spared, plan)
+    if not rules.bounded:
+        return plan
+
+    # The planned arm is of rank 0, and the others follow by their present index.
+    order = np.lexsort((rng.random(pulls.shape), -_index(policy, evidence, pulls, total)))
+    rank = sample(chances_by_rank(rules.min_share, rules.max_share, np.ones(pulls.shape, bool)), size, rng)
+    place = np.take_along_axis(order.argsort(-1), plan, -1)
+    return np.where(rank == 0, plan, np.take_along_axis(order, rank - (rank <= place), -1))
+
+
+def _rank_by_index(
+    rules: Rules, policy: IndexPolicy, evidence: Evidence, allowed: Bools, k: int, rng: Generator, step: float
+) -> Ints:
+    # A request cannot wait to see what the r before it chose, so it supposes for each candidate that any
+    # number of them from 0 to r did. The first is exact, and the rest spread over the arms that are close.
+    requests, width = allowed.shape
+    luck = rng.random(allowed.shape)
+    pulls = evidence.impressions + evidence.pending
+    total = np.maximum((pulls * allowed).sum(-1, keepdims=True), 1.0)
+    pulls += step * np.floor(luck * np.arange(1.0, requests + 1)[:, None])
+    pulls = np.where(luck < SECOND_CHANCE / width, evidence.impressions, pulls)
+    index = np.where(allowed, _index(policy, evidence, pulls, total), -np.inf)
+    if k == 1 and not rules.bounded:
+        return _best(index, luck)
+    order = np.lexsort((luck, -index))
+    if not rules.bounded:
+        return order[:, :k]
+    first = sample(chances_by_rank(rules.min_share, rules.max_share, allowed), 1, rng)
+    slots = np.arange(k)
+    return np.take_along_axis(order, np.where(slots == 0, first, slots - (slots <= first)), -1)
+
+
+def _rank_at_random(
+    rules: Rules, policy: RandomPolicy, evidence: Evidence, allowed: Bools, k: int, rng: Generator
+) -> tuple[Ints, Floats]:
+    rows = np.arange(len(allowed))
+    columns, chances = np.empty((len(rows), k), np.intp), np.empty((len(rows), k, allowed.shape[1]))
+    chances[:, 0] = weights = _chances(rules, policy, evidence, allowed)
+    columns[:, :1] = sample(weights, 1, rng)
+    for slot in range(1, k):
+        allowed[rows, columns[:, slot - 1]] = False
+        if slot < _FRESH_SLOTS:
+            weights = policy.chances(evidence, allowed | ~allowed.any(-1, keepdims=True))
+        weights = (weights + 1e-100) * allowed
+        chances[:, slot] = weights / (weights.sum(-1, keepdims=True) + 1e-300)
+        columns[:, slot : slot + 1] = sample(weights, 1, rng)
+    return columns, chances
