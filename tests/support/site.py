@@ -1,6 +1,5 @@
 import contextlib
 import functools
-import os
 import secrets
 import subprocess
 from typing import get_args
@@ -9,9 +8,9 @@ import msgspec
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 
 from tests.support.waiting import eventually
-from tests.support.worker import CLI, Worker
-from worker.cli.options import SPECS
-from worker.settings import Settings, Topic
+from tests.support.worker import Worker
+from worker.sandbox.options import CLI, environment, parse
+from worker.settings import Topic
 
 
 class Site(contextlib.ExitStack):
@@ -34,15 +33,10 @@ class Site(contextlib.ExitStack):
 
     @property
     def settings(self):
-        given = {name: str(value) for name, value in self.options.items() if value is not None}
-        return Settings(**{name: SPECS[name].parse(text) for name, text in given.items() if name in SPECS})
+        return parse(self.options)
 
     def env(self, **options):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("BANDIT_")}
-        given = (self.options | options).items()
-        return inherited | {
-            f"BANDIT_{name.upper()}": str(value) for name, value in given if value is not None
-        }
+        return environment(self.options | options)
 
     def serve(self, *args, wait=True, **options):
         worker = self.enter_context(Worker(self.env(**options), *args))

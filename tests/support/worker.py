@@ -1,13 +1,11 @@
-import sys
 from urllib.parse import quote
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.waiting import eventually
-from worker.sandbox.process import HOST, Process, free_port
-
-CLI = [sys.executable, "-m", "worker"]
+from worker.sandbox.options import CLI
+from worker.sandbox.process import HOST, Process, check, free_port
 
 
 class Metrics:
@@ -44,7 +42,7 @@ class Worker(Process):
 
     def wait_ready(self, probe="/readyz"):
         def ready():
-            self.check()
+            check([self])
             return self.http.get(probe).status_code
 
         eventually(ready, 200, ignoring=[httpx.TransportError])

@@ -4,7 +4,7 @@ import time
 
 import click
 
-from worker.sandbox.process import until_stopped
+from worker.sandbox.process import check, until_stopped
 from worker.sandbox.servers import sandbox
 
 
@@ -18,5 +18,4 @@ def command() -> None:
         click.echo(f"# {servers.title}\n{servers.exports}\n# ready")
         while True:
             time.sleep(0.5)
-            for process in servers.processes:
-                process.check()
+            check(servers.processes)

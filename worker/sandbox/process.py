@@ -20,7 +20,7 @@ HOST = "127.0.0.1"
 
 def is_free(port: int, host: str = HOST) -> bool:
     try:
-        socket.create_server((host, port)).close()
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError:
         return False
     return True
@@ -103,10 +103,6 @@ class Process:
             if self.child.wait():
                 raise self.failure("failed")
 
-    def check(self) -> None:
-        if not self.running:
-            raise self.failure("has ended")
-
     def failure(self, what: str) -> UnavailableError:
         return UnavailableError(
             "\n  ".join([f"{self.name} {what}. Its log ends:", *self.log.splitlines()[-15:]])
@@ -156,3 +152,9 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def check(processes: Sequence[Process]) -> None:
+    for process in processes:
+        if not process.running:
+            raise process.failure("has ended")

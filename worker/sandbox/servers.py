@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from worker.errors import UnavailableError
+from worker.sandbox.options import variables
 from worker.sandbox.process import HOST, Process, free_port
 from worker.sandbox.programs import KAFKA_VERSION, find_java, find_program, kafka_jars
 from worker.settings import Settings, Topic
@@ -118,12 +119,12 @@ def memory_broker(topics: Iterable[str]) -> Iterator[str]:
 @dataclass(frozen=True)
 class Sandbox:
     title: str
-    env: dict[str, str]
+    options: dict[str, str]
     processes: list[Process]
 
     @property
     def exports(self) -> str:
-        return "\n".join(f"export {name}={value}" for name, value in self.env.items())
+        return "\n".join(f"export {name}={value}" for name, value in variables(self.options).items())
 
 
 @contextlib.contextmanager
@@ -137,8 +138,8 @@ def sandbox(settings: Settings | None = None) -> Iterator[Sandbox]:
             print(f"{error}\nUsing an in-memory broker: enough for a demo, not for tests.", file=sys.stderr)
             address = stack.enter_context(memory_broker(map((settings or Settings()).topic, get_args(Topic))))
             broker, processes = "librdkafka's in-memory broker", list[Process]()
-            env = {"BANDIT_KAFKA": address, "BANDIT_KAFKA_API_VERSION": "2.3"}
+            options = {"kafka": address, "kafka_api_version": "2.3"}
         else:
             stack.enter_context(kafka)
-            broker, processes, env = kafka.name, [kafka], {"BANDIT_KAFKA": kafka.address}
-        yield Sandbox(f"{broker}, {redis.version}", env | {"BANDIT_REDIS": redis.url}, [*processes, redis])
+            broker, processes, options = kafka.name, [kafka], {"kafka": kafka.address}
+        yield Sandbox(f"{broker}, {redis.version}", options | {"redis": redis.url}, [*processes, redis])
