@@ -70,10 +70,10 @@ def _from_conda_forge(package: str) -> Path:
 
 
 def find_java() -> Path:
-    java = find_program("java", "openjdk")
+    java = find_program("java", "maven")  # that package brings a JDK, so one download serves for both
     answer = subprocess.run([java, "-XX:-UsePerfData", "-version"], capture_output=True, text=True)
     version = re.search(r'version "(\d+)', answer.stderr)
-    return java if version and int(version[1]) >= OLDEST_JAVA else _from_conda_forge("openjdk") / "java"
+    return java if version and int(version[1]) >= OLDEST_JAVA else _from_conda_forge("maven") / "java"
 
 
 def kafka_jars() -> Path:
