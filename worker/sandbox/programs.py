@@ -17,6 +17,7 @@ from worker.sandbox.process import Process
 
 KAFKA_VERSION = "4.3.1"
 OLDEST_JAVA = 17
+_COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 
 
 def cached(name: str, what: str, fill: Callable[[Path], None]) -> Path:
@@ -79,11 +80,12 @@ def find_java() -> Path:
 def kafka_jars() -> Path:
     def resolve(folder: Path) -> None:
         path = f"{find_java().parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-        env = os.environ | {"PATH": path, "JAVA_HOME": ""}
+        java_options = f"-XX:-UsePerfData {os.environ.get('MAVEN_OPTS', '')}"
+        env = os.environ | {"PATH": path, "JAVA_HOME": "", "MAVEN_OPTS": java_options}
         command = [find_program("mvn", "maven"), "--batch-mode", "--quiet", "--file", folder / "pom.xml"]
         (folder / "pom.xml").write_text((resources.files(__package__) / "pom.xml").read_text())
         options = [f"-Dkafka.version={KAFKA_VERSION}", f"-Dmaven.repo.local={folder / 'downloads'}"]
-        Process("Maven", [*command, *options, "dependency:copy-dependencies"], env=env).run()
+        Process("Maven", [*command, *options, _COPY_JARS], env=env).run()
         shutil.rmtree(folder / "downloads")
 
     return cached(f"kafka-{KAFKA_VERSION}", f"Apache Kafka {KAFKA_VERSION} with Maven", resolve) / "jars"
