@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from worker.bandit.intervals import moments
-from worker.bandit.verdict import find_winner, judge
+from worker.bandit.verdict import has_won, judge
 
 
 def verdict(impressions, clicks):
@@ -33,12 +33,10 @@ def test_a_wide_reward_range_does_not_hide_a_winner():
 
 @pytest.mark.parametrize("rate", [0.01, 0.5])
 def test_equal_arms_rarely_give_a_winner_however_often_one_looks(rate):
-    rng, named = np.random.default_rng(0), 0
-    for _ in range(100):
-        clicks = rng.binomial(200, rate, (100, 2)).cumsum(axis=0)
-        looks = (moments([200 * look] * 2, seen, seen, (0, 1)) for look, seen in enumerate(clicks, 1))
-        named += any(find_winner(arms) is not None for arms in looks)
-    assert named <= 5
+    clicks = np.random.default_rng(0).binomial(100, rate, (500, 1000, 2)).cumsum(axis=0)
+    impressions = np.full(clicks.shape, 100).cumsum(axis=0)
+    named = has_won(moments(impressions, clicks, clicks, (0, 1))).any(axis=(0, 2))
+    assert 0.01 < named.mean() <= 0.05
 
 
 @pytest.mark.parametrize(
@@ -53,7 +51,7 @@ def test_chances_agree_with_draws_from_beta_posteriors(impressions, clicks):
     misses, prior_misses = np.subtract(impressions, clicks), sum(impressions) / sum(clicks) - 1
     draws = np.random.default_rng(0).beta(np.add(clicks, 1), misses + prior_misses, (100_000, len(clicks)))
     expected = np.bincount(draws.argmax(axis=1)) / len(draws)
-    assert verdict(impressions, clicks).chances == pytest.approx(expected, abs=0.02)
+    assert verdict(impressions, clicks).chances == pytest.approx(expected, abs=0.015)
 
 
 def test_equal_counts_have_equal_chances():

@@ -7,10 +7,9 @@ for any reward, once the count is divided by the `dispersion`: the share of that
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-Floats = NDArray[np.float64]
-Range = tuple[float, float]
+from worker.bandit.evidence import Evidence, Floats, RewardRange
 
 Z95 = 1.959964
 
@@ -32,26 +31,23 @@ class Moments(NamedTuple):
     dispersion: Floats
 
 
-def moments(impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: Range) -> Moments:
-    low, high = reward_range
-    width = high - low
-    count = np.asarray(impressions, dtype=float)
-    divisor = np.where(count > 0, count, np.inf)
-    # Plain rewards may be counted before their impressions, so the totals can be out of range for a while.
-    first = np.clip(np.asarray(sums, dtype=float) / divisor, low, high) / width
-    second = np.asarray(squares, dtype=float) / divisor / width / width
-    mean = np.clip(first - low / width, 0, 1)
+def moments(
+    impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: RewardRange
+) -> Moments:
+    arms = Evidence.of(impressions, sums, squares, reward_range)
+    count, mean, variance = arms.impressions, arms.mean, arms.variance
     largest = mean * (1 - mean)
-    variance = np.clip(second - first**2, 0, largest)
-    seen = np.divide(variance, largest, out=np.ones_like(mean), where=largest > 0)
+    seen = np.divide(variance, largest, out=np.ones_like(mean), where=largest > variance)
     # A few rewards say little about the size of the next, so assume the worst until there are more.
-    # At least this many of the rewards were not 0.
-    rewarded = count * np.minimum(np.maximum(first**2 / np.maximum(second, 1e-300), second), 1)
+    # At least `rewarded` of them were not 0.
+    low, high = reward_range
+    signal = (mean + low / (high - low)) ** 2
+    rewarded = count * np.maximum(signal / (signal + variance + 1e-24), signal + variance)
     return Moments(count, mean, variance, seen + (1 - seen) / (1 + rewarded) ** 2)
 
 
 def mean_intervals(
-    impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: Range
+    impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: RewardRange
 ) -> tuple[Floats, Floats]:
     """The lower and upper ends of each arm's 95% Wilson interval; with no impressions, the whole range."""
     arms = moments(impressions, sums, squares, reward_range)
@@ -62,3 +58,9 @@ def mean_intervals(
     lower = np.where(arms.mean > 0, centre - radius, 0)
     upper = np.where(arms.mean < 1, centre + radius, 1)
     return np.clip(low + lower * (high - low), low, high), np.clip(low + upper * (high - low), low, high)
+
+
+def mean_interval(impressions: float, total: float, squares: float, reward_range: RewardRange) -> Interval:
+    """The same for one set of totals that has impressions, with its mean."""
+    lower, upper = map(float, mean_intervals(impressions, total, squares, reward_range))
+    return Interval(min(max(float(total / impressions), lower), upper), lower, upper)

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from worker.bandit.intervals import Interval, Range, mean_intervals
+from worker.bandit.evidence import RewardRange
+from worker.bandit.intervals import Interval, mean_interval
 
 
 class Group(NamedTuple):
@@ -23,7 +24,7 @@ class Lift(NamedTuple):
     """The absolute lift over all of the bandit group's impressions."""
 
 
-def estimate_lift(bandit: Group, holdout: Group, reward_range: Range) -> Lift | None:
+def estimate_lift(bandit: Group, holdout: Group, reward_range: RewardRange) -> Lift | None:
     """None while a group has no impressions.
 
     The groups' Wilson intervals are combined as Newcombe (1998) does, which stays sound when a small
@@ -31,18 +32,13 @@ def estimate_lift(bandit: Group, holdout: Group, reward_range: Range) -> Lift | 
     """
     if min(bandit.impressions, holdout.impressions) <= 0:
         return None
-    ours, theirs = _mean(bandit, reward_range), _mean(holdout, reward_range)
+    ours, theirs = mean_interval(*bandit, reward_range), mean_interval(*holdout, reward_range)
     absolute = _difference(ours, theirs)
     relative = None
     if min(*ours, *theirs) > 0:
         log_ratio = _difference(Interval(*map(math.log, ours)), Interval(*map(math.log, theirs)))
         relative = Interval(*map(math.expm1, log_ratio))
     return Lift(absolute, relative, Interval(*(float(end * bandit.impressions) for end in absolute)))
-
-
-def _mean(group: Group, reward_range: Range) -> Interval:
-    lower, upper = map(float, mean_intervals(*group, reward_range))
-    return Interval(min(max(float(group.reward_sum / group.impressions), lower), upper), lower, upper)
 
 
 def _difference(a: Interval, b: Interval) -> Interval:

@@ -8,7 +8,8 @@ which the arms may well be all alike.
 import numpy as np
 from numpy.typing import ArrayLike
 
-from worker.bandit.intervals import Floats, Interval, Range, moments
+from worker.bandit.evidence import Floats, RewardRange
+from worker.bandit.intervals import Interval, moments
 
 # The spread between arms, as a share of the overall mean: none with prior weight one half, else log-uniform.
 _SPREADS = np.concatenate([[0], np.geomspace(0.01, 1, 30)])
@@ -19,7 +20,11 @@ _MOST_MEANS_DRAWN = 1_000_000
 
 
 def estimate_regret(
-    impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: Range, rng: np.random.Generator
+    impressions: ArrayLike,
+    sums: ArrayLike,
+    squares: ArrayLike,
+    reward_range: RewardRange,
+    rng: np.random.Generator,
 ) -> Interval:
     """The posterior median and 95% interval, in reward units. Arms never shown play no part."""
     arms = moments(impressions, sums, squares, reward_range)

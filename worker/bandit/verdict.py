@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from worker.bandit.intervals import Floats, Moments, Range, moments
+from worker.bandit.evidence import TINY, Bools, Floats, RewardRange
+from worker.bandit.intervals import Moments, moments
+from worker.bandit.policies.thompson import chance_of_largest
 
 FALSE_WINNER_RATE = 0.05
 # The test is keenest on differences of about this many standard deviations of one reward.
 _EFFECT = 0.1
-_GRID = np.linspace(0, 1, 96)
 
 
 class Verdict(NamedTuple):
@@ -20,34 +21,35 @@ class Verdict(NamedTuple):
     """The index of the arm shown to beat every other; None while any arm is still in the running."""
 
 
-def judge(impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: Range) -> Verdict:
+def judge(impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: RewardRange) -> Verdict:
     arms = moments(impressions, sums, squares, reward_range)
     if len(arms.mean) < 2:
         return Verdict(np.ones_like(arms.mean), None)
-    return Verdict(_chances(arms), find_winner(arms))
+    won = has_won(arms)
+    return Verdict(_chances(arms), int(won.argmax()) if won.any() else None)
 
 
-def find_winner(arms: Moments) -> int | None:
-    """A mixture sequential probability ratio test of the leader against each other arm.
+def has_won(arms: Moments) -> Bools:
+    """A mixture sequential probability ratio test of the leader against each other arm, on the last axis.
 
     The difference of two means moves as Brownian motion in the time `n m / (n + m)`, also when sampling
     adapts (Robbins and Siegmund, 1974). So with equal means the mixture's ratio ever reaches `1 / a` with
     chance at most `a`. A false winner must beat the true best arm, and each other arm gets one try at that.
     """
-    count, mean = arms.impressions, arms.mean
-    if len(count) < 2 or count.min() <= 0:
-        return None
-    leader = int(mean.argmax())
-    both = count + count[leader]
-    pooled = (count * mean + count[leader] * mean[leader]) / both
+    count, mean, _, dispersion = arms
+    leader = mean.argmax(-1, keepdims=True)
+    top_count, top_mean, _, top_dispersion = (np.take_along_axis(values, leader, -1) for values in arms)
+    both = np.maximum(count + top_count, TINY)
+    pooled = (count * mean + top_count * top_mean) / both
     # This is z² / 2 for large counts, and unlike z it is not fooled by a few lucky clicks.
-    evidence = count * _divergence(mean, pooled) + count[leader] * _divergence(mean[leader], pooled)
-    evidence /= np.maximum(arms.dispersion, arms.dispersion[leader])
-    information = _EFFECT**2 * count * count[leader] / both
-    log_ratio = evidence * information / (1 + information) - np.log1p(information) / 2
-    beaten = log_ratio >= np.log((len(count) - 1) / FALSE_WINNER_RATE)
-    beaten[leader] = True
-    return leader if beaten.all() else None
+    surprise = count * _divergence(mean, pooled) + top_count * _divergence(top_mean, pooled)
+    surprise /= np.maximum(dispersion, top_dispersion)
+    information = _EFFECT**2 * count * top_count / both
+    log_ratio = surprise * information / (1 + information) - np.log1p(information) / 2
+    others = mean.shape[-1] - 1
+    beaten = log_ratio >= np.log(others / FALSE_WINNER_RATE)
+    won: Bools = (np.arange(others + 1) == leader) & (beaten.sum(-1, keepdims=True) == others)
+    return won
 
 
 def _divergence(p: Floats, q: Floats) -> Floats:
@@ -56,27 +58,9 @@ def _divergence(p: Floats, q: Floats) -> Floats:
 
 
 def _chances(arms: Moments) -> Floats:
-    """Integrates over the highest mean, so that equal arms get equal chances and nothing is random."""
     count = arms.impressions / arms.dispersion
     # A prior worth one click at the overall rate: else a new arm would be the favourite at any low rate.
     overall = (count @ arms.mean + 1) / (count.sum() + 2)
     prior = 1 / min(overall, 1 - overall)
-    # On the arcsine scale a rate's posterior is close to normal.
-    centre = np.arcsin(np.sqrt((count * arms.mean + prior * overall) / (count + prior)))
-    error = 0.5 / np.sqrt(count + prior)
-
-    floor = (centre - 5 * error).max()
-    reach = centre + 5 * error - floor
-    running = reach > 0
-    centre, error = centre[running, None], error[running, None]
-    # No arm is more than 5 of its errors above the floor, so growing steps suit narrow and wide arms alike.
-    step = error.min()
-    z = (floor + step * np.expm1(_GRID * np.log1p(reach.max() / step)) - centre) / error
-    log_below = -np.log1p(np.exp(-z * (1.5976 + 0.070566 * z * z)))  # The normal CDF, within 0.0002.
-    all_below = log_below.sum(axis=0)
-    # The chance that the highest mean lies in a step is shared out by each arm's part in that step's rise.
-    per_rise = np.diff(np.exp(all_below)) / np.maximum(np.diff(all_below), 1e-300)
-    chances = np.zeros_like(count)
-    chances[running] = (np.diff(log_below) * per_rise).sum(axis=1)
-    chances /= chances.sum()
-    return chances
+    hits, misses = count * arms.mean + prior * overall, count * (1 - arms.mean) + prior * (1 - overall)
+    return chance_of_largest(hits, misses, np.ones(len(count), dtype=bool))
