@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from worker.bandit.policies import parse_policy
 from worker.bandit.verdict import has_won
 
 POLICIES = "thompson", "auto", "ucb1"
-RUNS, BATCH, HOLDOUT = 500, 100, 0.05
+RUNS, BATCH, HOLDOUT = 600, 100, 0.05
 
 # A child's peak memory starts at its parent's, so a small process stands between.
 MEASURED = """
@@ -42,10 +43,12 @@ def campaign(policy, means, rounds, holdout=0.0):
         yield impressions, clicks
 
 
-def winner_rate(policy, means, rounds):
+def winner_rate(policy, means, rounds, holdout=0.0):
+    """The share of runs that ever name a best arm the winner; so with equal arms, a false winner."""
     named = np.zeros(RUNS, dtype=bool)
-    for impressions, clicks in campaign(policy, means, rounds):
-        named |= has_won(moments(impressions[0], clicks[0], clicks[0], (0, 1))).any(-1)
+    for groups in campaign(policy, means, rounds, holdout):
+        impressions, clicks = (counts.sum(0) for counts in groups)
+        named |= (has_won(moments(impressions, clicks, clicks, (0, 1))) & np.equal(means, max(means))).any(-1)
     return named.mean()
 
 
@@ -63,13 +66,15 @@ def lift_coverage(policy, means, rounds):
 
 
 def simulated_rows():
+    clear = [([0.3, 0.7, 0.5], 5000), ([0.02, 0.04], 40_000)]
     sections = {
         ("false winner, at most 5%", winner_rate, 0, 0.05): [
             ([0.02] * 2, 100_000),
             ([0.02] * 5, 50_000),
             ([0.5] * 2, 100_000),
         ],
-        ("true winner named", winner_rate, 0, 1): [([0.3, 0.7, 0.5], 5000), ([0.02, 0.04], 40_000)],
+        ("true winner, no holdout, no target", winner_rate, 0, 1): clear,
+        ("true winner, with a holdout, at least 80%", partial(winner_rate, holdout=HOLDOUT), 0.8, 1): clear,
         ("lift covered, at least 90%", lift_coverage, 0.9, 1): [
             ([0.02, 0.03, 0.04], 5000),
             ([0.02, 0.03, 0.04], 50_000),

@@ -127,6 +127,11 @@ def test_an_arm_missing_from_a_few_rows_gets_a_warning(run):
     assert "Doubt the figures for 'arm:b': its weights average 0.90" in result.stderr
 
 
+def test_two_spellings_of_an_arm_get_a_warning(run):
+    assert "'b' and 'B.' count as two arms" in run(SMALL + "B.,1,0.5\n").stderr
+    assert run(SMALL).stderr == ""
+
+
 def test_the_table_shows_a_name_as_it_is(run):
     output = run(SMALL.replace("b,", "[red]:smile:,"), "--policy", "arm:[red]:smile:").stdout
     assert output.splitlines()[-1].split()[:2] == ["arm:[red]:smile:", "0.55556"]

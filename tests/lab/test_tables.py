@@ -44,7 +44,7 @@ def test_ordinary_forms_read_as_the_clean_one(read, content):
     assert values(chunk) == (["café", "b"], [0.5, 1], [1200, 7])
 
 
-@pytest.mark.parametrize("content", ["My ads, May;;\n;1;2\n0;0;1\n", "Title\n\n1,2\n0,1\n"])
+@pytest.mark.parametrize("content", ["My ads, May;;\n;1;2\n7;0;1\n", "Title\n\n1,2\n0,1\n"])
 def test_without_names_asked_for_every_named_column_is_given(read, content):
     (chunk,) = read(content, None)
     assert {column: list(chunk.numbers(column)) for column in chunk.columns} == {"1": [0], "2": [1]}

@@ -10,8 +10,9 @@ from worker.bandit.intervals import Moments, moments
 from worker.bandit.policies.thompson import chance_of_largest
 
 FALSE_WINNER_RATE = 0.05
-# The test is keenest on differences of about this many standard deviations of one reward.
-_EFFECT = 0.1
+# The spread of the differences that the test mixes over, in standard deviations of one reward. It is wide
+# because a bandit leaves its losers few impressions.
+_EFFECT = 0.3
 
 
 class Verdict(NamedTuple):

@@ -1,8 +1,10 @@
 """What other policies would have earned an impression, judged from a log of selections."""
 
 import math
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -69,13 +71,14 @@ class _Summary:
 def evaluate(log: Log, policies: Sequence[str], batch: int | None = None, seed: int = 0) -> Evaluation:
     """A policy is `uniform`, `arm:NAME`, or one that learns, as `parse_policy` reads it."""
     learners = {name: _learner(name) for name in policies if name != "uniform" and name[:4] != "arm:"}
-    summary, estimates, warnings = _Summary(), [], []
+    summary, estimates = _Summary(), []
     # A replay needs the least propensity before it starts, and a pipe cannot be read twice.
     with tempfile.TemporaryFile() as spool:
         for rows in read_log(log, summary.arms):
             summary.add(rows)
             for column in rows if learners else ():
                 np.save(spool, column)
+        warnings = _check_spelling(summary.arms)
         for name in policies:
             shares = _shares(name, summary)
             warnings += _check_support(name, shares, summary)
@@ -105,6 +108,16 @@ def _shares(name: str, summary: _Summary) -> Floats:
         shown = ", ".join(map(repr, sorted(summary.arms)[:20])) + (", ..." if len(summary.arms) > 20 else "")
         raise UserError(f"The log cannot judge {name!r}: it never shows {arm!r}. Its arms are {shown}.")
     return shares
+
+
+def _check_spelling(arms: Iterable[str]) -> list[str]:
+    """Names are exact, as in the service; but a stray spelling would take a whole arm's share."""
+    seen: dict[str, str] = {}
+    for arm in arms:
+        first = seen.setdefault(re.sub(r"\W", "", unicodedata.normalize("NFKC", arm).casefold()) or arm, arm)
+        if first != arm:
+            return [f"{first!r} and {arm!r} count as two arms. If they are one, spell them alike."]
+    return []
 
 
 def _check_support(name: str, shares: Floats, summary: _Summary) -> list[str]:

@@ -167,8 +167,9 @@ def _find_header(head: list[str], columns: Sequence[str]) -> tuple[int, str]:
         ]
         usual = statistics.mode(len(row) for row in reversed(rows) if row)
         for above, row in enumerate(rows):
-            names = set(map(_key, row)) - {""}
-            scores[above, delimiter] = len(names & wanted), len(row) >= usual > 1, len(names), -above
+            names = list(map(_key, row))
+            filled = len(set(names[1:]) - {""})  # A first column of row numbers often has no name.
+            scores[above, delimiter] = len(wanted.intersection(names)), len(row) >= usual > 1, filled, -above
     return max(scores, key=scores.__getitem__)
 
 
