@@ -120,9 +120,6 @@ class Settings:
     shards: int | None = _setting(
         "store", "Shards of a new store: 1 on one server and 16 on a Cluster unless set.", parse=_positive
     )
-    start_from: float = _setting(
-        "store", "Where a new store starts reading: earliest, latest or a time.", "earliest", _start
-    )
     attribution_window: float = _setting(
         "store", "Longest gap between an impression and its reward.", "1h", parse_duration
     )
@@ -173,6 +170,9 @@ class Settings:
     processes: int = _setting("serve", "Processes for each role.", "1", _positive)
     experiments: Path | None = _setting("serve", "TOML file to apply before anything is read.", parse=_file)
     listen: Address = _setting("serve", "HTTP address.", "127.0.0.1:8080", parse_address)
+    start_from: float = _setting(
+        "serve", "Where a new store starts reading: earliest, latest or a time.", "earliest", _start
+    )
     group: str | None = _setting("serve", "Ingest's consumer group, if not NAMESPACE.STORE_ID.")
     partitions: int = _setting("serve", "Partitions of each topic that the worker creates.", "4", _positive)
     token: str | None = _setting("serve", "Bearer token that selects and reads.", secret=True)

@@ -1,0 +1,211 @@
+"""From Kafka records to a batch of events. Work is done by column, and names are checked once a batch."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from worker.bandit.evidence import Ints
+from worker.schema import limits
+from worker.schema.batch import (
+    BAD,
+    EVENT,
+    IMPRESSION,
+    INDEX_BITS,
+    OTHER_TYPE,
+    REWARD,
+    Batch,
+    Cell,
+    Partition,
+)
+from worker.schema.documents import JSON_ERRORS, split_array, strip
+from worker.schema.events import Shape, read_mapping, type_word
+from worker.schema.requests import HOLDOUT, Problem
+from worker.settings import Settings
+
+_LATEST_MS = 2**47
+_value, _offset, _timestamp = attrgetter("value"), attrgetter("offset"), attrgetter("timestamp")
+
+
+def split(records: dict[Partition, list[Any]]) -> Batch:
+    """A batch whose events have their place, time and bytes, and are not yet decoded."""
+    flat = [record for some in records.values() for record in some]
+    values = list(map(_value, flat))
+    events = np.zeros(len(flat), EVENT)
+    events["partition"] = np.repeat(np.arange(len(records)), list(map(len, records.values())))
+    events["place"] = np.fromiter(map(_offset, flat), np.int64, len(flat)) << INDEX_BITS
+    events["time"] = np.fromiter(map(_timestamp, flat), np.int64, len(flat)).clip(0, _LATEST_MS)
+    batch = Batch(list(records), events, values, [Cell()], {})
+    if all(value and value[0] == 123 and len(value) <= limits.RECORD_BYTES for value in values):  # "{"
+        return batch
+    batch.values, firsts = [], []
+    for value in values:
+        firsts.append(len(batch.values))
+        elements = _elements(value or b"")
+        if isinstance(elements, Problem):
+            batch.problems[len(batch.values)], elements = elements, [value or b""]
+        batch.values += elements
+    sizes = np.diff([*firsts, len(batch.values)])
+    batch.events = np.repeat(events, sizes)
+    batch.events["place"] += np.arange(len(batch.values)) - np.repeat(firsts, sizes)
+    return batch
+
+
+def _elements(value: bytes) -> list[Any] | Problem:
+    if len(value) > limits.RECORD_BYTES:
+        return Problem("too_large", f"the record has {len(value)} bytes; the limit is {limits.RECORD_BYTES}")
+    if not (value := strip(value)):
+        return Problem("empty", "the record has no value")
+    try:
+        elements = split_array(value) if value.startswith(b"[") else [value]
+    except ValueError as error:
+        return Problem("invalid_json", str(error))
+    if len(elements) > limits.EVENTS_PER_RECORD:
+        return Problem(
+            "too_large", f"{len(elements)} events in one record; the limit is {limits.EVENTS_PER_RECORD}"
+        )
+    return elements
+
+
+class _Cells(dict[Any, int]):
+    """Numbers the cells of a batch by their fields as written. A bad one gets minus its problem's number."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._cells = batch.cells
+        self.problems = [Problem("", "")]
+
+    def __missing__(self, written: tuple[Any, ...]) -> int:
+        experiment, arm, segment, group = written
+        try:
+            cell = Cell(
+                limits.optional_name(experiment, "experiment"),
+                limits.optional_name(arm, "arm"),
+                limits.optional_name(segment, "segment"),
+                HOLDOUT if group and type_word(group) == HOLDOUT else "",
+            )
+        except ValueError as error:
+            self[written] = -len(self.problems)
+            self.problems.append(Problem("invalid_field", str(error)))
+        else:
+            self[written] = len(self._cells)
+            self._cells.append(cell)
+        return self[written]
+
+
+class Decoder:
+    def __init__(self, settings: Settings) -> None:
+        mapping = read_mapping(settings.mapping)
+        self._type = Shape({"type": mapping.type})
+        self._shapes = {
+            IMPRESSION: Shape(mapping.impressions.sources()),
+            REWARD: Shape(mapping.rewards.sources()),
+        }
+        # By topic: the kind of all its events, or the kind that each word in `type` stands for.
+        self._kinds: dict[str, Any] = {}
+        is_shared = len(settings.event_topics) == 1
+        for kind, topic, words in (
+            (
+                IMPRESSION,
+                settings.topic("impressions"),
+                mapping.impressions.types or ["impression"] * is_shared,
+            ),
+            (REWARD, settings.topic("rewards"), mapping.rewards.types or ["reward"] * is_shared),
+        ):
+            named = {type_word(word): kind for word in words}
+            self._kinds[topic] = self._kinds.get(topic, {}) | named if named else kind
+
+    def decode(self, batch: Batch) -> Batch:
+        """Fills in what the events say. Each row ends with a kind, and each BAD one with a problem."""
+        events = batch.events
+        events["kind"][list(batch.problems)] = BAD
+        for topic in {partition.topic for partition in batch.partitions}:
+            of_topic = np.array([partition.topic == topic for partition in batch.partitions])
+            rows = np.flatnonzero(of_topic[events["partition"]] & (events["kind"] != BAD))
+            kinds = self._kinds[topic]
+            events["kind"][rows] = self._read_types(batch, rows, kinds) if isinstance(kinds, dict) else kinds
+        cells = _Cells(batch)
+        for kind, shape in self._shapes.items():
+            if len(rows := np.flatnonzero(events["kind"] == kind)):
+                _read_fields(batch, rows, shape, kind, cells)
+        bad = list(batch.problems)
+        events["kind"][bad], events["cell"][bad] = BAD, 0
+        return batch
+
+    def _read_types(self, batch: Batch, rows: Ints, kinds: dict[str, int]) -> Ints:
+        words = list(map(self._type.getter("type"), _parse(batch, rows, self._type)))
+        known = {word: BAD if word is None else kinds.get(type_word(word), OTHER_TYPE) for word in set(words)}
+        found = np.fromiter(map(known.__getitem__, words), np.intp, len(words))
+        _refuse(batch, rows[found == BAD], "missing_field", f"`{self._type.sources['type']}` is missing")
+        return found
+
+
+def _parse(batch: Batch, rows: Ints, shape: Shape) -> list[Any]:
+    first, last = (rows[0], rows[-1] + 1) if len(rows) else (0, 0)
+    values = (
+        batch.values[first:last]
+        if last - first == len(rows)
+        else [batch.values[row] for row in rows.tolist()]
+    )
+    parsed: list[Any] = []
+    remaining = map(shape.decode, values)
+    while len(parsed) < len(values):
+        try:
+            parsed.extend(remaining)  # keeps what came before a failure, and goes on after it
+        except JSON_ERRORS as error:
+            reason = "invalid_field" if isinstance(error, msgspec.ValidationError) else "invalid_json"
+            batch.problems[int(rows[len(parsed)])] = Problem(reason, str(error))
+            parsed.append(shape.blank)
+    return parsed
+
+
+def _refuse(batch: Batch, rows: Ints, reason: str, message: str) -> None:
+    """An event keeps the first problem found in it."""
+    for row in rows.tolist():
+        batch.problems.setdefault(row, Problem(reason, message))
+
+
+def _numbers(getter: Callable[[Any], Any], parsed: Sequence[Any]) -> tuple[Any, Any]:
+    """A column, and where it is absent."""
+    column = list(map(getter, parsed))
+    absent = column.count(None)
+    if absent in (0, len(column)):
+        return np.array(0 if absent else column, float), np.full(len(column), bool(absent))
+    return np.array(column, float), np.array([value is None for value in column])
+
+
+def _read_fields(batch: Batch, rows: Ints, shape: Shape, kind: int, cells: _Cells) -> None:
+    events, parsed, size = batch.events, _parse(batch, rows, shape), len(rows)
+
+    def require(field: str, absent: Any, unless: str = "") -> None:
+        _refuse(batch, rows[absent], "missing_field", f"`{shape.sources[field]}` is missing{unless}")
+
+    written = map(shape.getter("experiment", "arm", "segment", "group"), parsed)
+    cell = np.fromiter(map(cells.__getitem__, written), np.intp, size)
+    for row, number in zip(rows[cell < 0].tolist(), cell[cell < 0].tolist(), strict=True):
+        batch.problems.setdefault(row, cells.problems[-number])
+    events["cell"][rows] = cell = cell.clip(0)
+    require("experiment", np.array([not each.experiment for each in batch.cells])[cell])
+
+    ids = [b"" if each is None else f"{each}".encode() for each in map(shape.getter("decision_id"), parsed)]
+    lengths = np.fromiter(map(len, ids), np.intp, size)
+    too_long = f"`decision_id` is over the limit of {limits.NAME_BYTES} bytes"
+    _refuse(batch, rows[lengths > limits.NAME_BYTES], "invalid_field", too_long)
+    events["joined"][rows] = joined = lengths > 0
+    events["id"][rows] = np.fromiter(map(xxh3_64_intdigest, ids), np.uint64, size)
+
+    no_arm = np.array([not each.arm for each in batch.cells])[cell]
+    if kind == IMPRESSION:
+        require("arm", no_arm)
+    else:
+        require("arm", no_arm & ~joined, f", and so is `{shape.sources['decision_id']}`")
+        events["reward"][rows], absent = _numbers(shape.getter("reward"), parsed)
+        require("reward", absent)
+
+    counts, absent = _numbers(shape.getter("event_count"), parsed)
+    events["count"][rows] = counts = np.where(absent, 1.0, counts)
+    _refuse(
+        batch, rows[joined & (counts != 1)], "invalid_field", "`event_count` cannot go with a `decision_id`"
+    )

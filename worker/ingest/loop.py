@@ -1,0 +1,180 @@
+"""The ingest loop: poll, decode, dead-letter, count, commit."""
+
+import threading
+import time
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import structlog
+
+from worker import kafka
+from worker.errors import UnavailableError
+from worker.ingest.clocks import Clocks, Pace, stamp
+from worker.ingest.dead_letters import DeadLetters
+from worker.ingest.decode import Decoder, split
+from worker.ingest.offsets import Offsets, Targets
+from worker.ingest.source import Source
+from worker.ingest.upkeep import Upkeep
+from worker.ingest.writer import ShardWriter, chunks, reached
+from worker.kafka import RebuildError
+from worker.schema.batch import INDEX_BITS, Batch, Partition, Position
+from worker.settings import Settings
+from worker.store.shard import StaleError
+from worker.store.store import Store, wait_for_store
+from worker.telemetry.board import Slot
+
+log = structlog.get_logger()
+_TICK = 1.0
+_SHORTEST_STEP = 0.025  # a trickle is gathered for this long, since each step has a fixed cost
+
+
+def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
+    decoder = Decoder(settings)
+    if not (store := wait_for_store(settings, slot, stop)):
+        return
+    offsets = [Offsets(catalog) for catalog in store.catalogs]
+
+    def session() -> None:
+        slot.beat()
+        with ExitStack() as stack:
+            topics = stack.enter_context(closing(kafka.Topics(settings)))
+            topics.ensure("dead-letters")
+            if not (partitions := topics.ensure("impressions", "rewards")):
+                stop.wait(_TICK)
+                return
+            ingest = Ingest(store, offsets, decoder, topics, partitions, stack)
+            while not stop.is_set():
+                slot["ingest_blocked"] = not ingest.try_step()
+                slot["joined"] = slot["joined"] or ingest.has_joined
+                slot.beat()
+
+    kafka.keep_running(session, stop, slot, ("ingest_blocked", 1))
+
+
+class Ingest:
+    """Lives as long as one consumer, and as the topics and the store stay the same."""
+
+    def __init__(
+        self,
+        store: Store,
+        offsets: list[Offsets],
+        decoder: Decoder,
+        topics: kafka.Topics,
+        partitions: list[Partition],
+        stack: ExitStack,
+    ) -> None:
+        settings = store.settings
+        self._store, self._store_id, self._offsets = store, store.id, offsets
+        self._decoder, self._topics = decoder, topics
+        group = settings.group or f"{settings.namespace}.{store.id}"
+        self._source = Source(settings, topics, partitions, group, stack)
+        self._dead_letters = DeadLetters(settings, topics, stack)
+        self._upkeep = Upkeep(store, topics, partitions)
+        self._clocks, self._pace = Clocks(), Pace(settings.attribution_window, time.monotonic())
+        self._ends: dict[Partition, int] = {}
+        self._next_tick = 0.0
+
+    @property
+    def has_joined(self) -> bool:
+        return self._source.has_joined
+
+    def try_step(self) -> bool:
+        """False while Redis cannot count. After any doubt, reading resumes from where Redis stands."""
+        try:
+            self._step()
+        except UnavailableError as error:
+            self._source.drift()
+            if not isinstance(error, StaleError):
+                log.warning("Ingest is waiting", cause=str(error))
+                time.sleep(0.25)
+                return False
+            log.info("Resuming from where Redis stands")
+        return True
+
+    def _step(self) -> None:
+        started = time.monotonic()
+        is_tick = started >= self._next_tick
+        if is_tick:
+            self._next_tick = started + _TICK
+            self._look_at_kafka()
+        is_busy = self._upkeep.has_work or self._pace.has_backlog or self._source.adrift.is_set()
+        records = self._source.poll(0.02 if is_busy else self._next_tick - started)
+        if self._source.adrift.is_set():
+            return self._resume()
+        if records or (is_tick and self._source.mine):
+            batch = self._decoder.decode(split(records))
+            self._count(batch, self._targets(records, self._source.mine if is_tick else list(records)))
+        if is_tick:
+            self._source.commit({each: self._position(each).offset for each in self._source.mine})
+        if is_tick or self._pace.has_backlog:
+            self._keep_pace()
+        self._upkeep.step(self._source.mine, is_tick)
+        if records and not is_busy:
+            time.sleep(max(started + _SHORTEST_STEP - time.monotonic(), 0))
+        return None
+
+    def _resume(self) -> None:
+        mine, source = self._source.take_assignment(), self._source
+        start_time = self._store.catalogs[0].start_time(self._store.settings.start_from)
+        if self._store.id != self._store_id:
+            raise RebuildError("the store has a new id")
+        beginnings = self._topics.beginnings(mine)
+        starts = source.starts(start_time, beginnings)
+        source.confirm_topics()
+        for offsets in self._offsets:
+            offsets.resume(starts, beginnings, source.truncated)
+        source.seek({partition: self._position(partition).offset for partition in mine})
+        self._clocks, self._pace = Clocks(), Pace(self._store.settings.attribution_window, time.monotonic())
+        self._next_tick = 0.0
+
+    def _position(self, partition: Partition) -> Position:
+        """That of the shard which is furthest behind."""
+        return min(offsets.positions[partition.key] for offsets in self._offsets)
+
+    def _targets(self, records: dict[Partition, list[Any]], partitions: list[Partition]) -> Targets:
+        """Where these partitions will stand once the records are counted."""
+        targets = {}
+        for partition in partitions:
+            some, old = records.get(partition, []), self._position(partition)
+            offset = some[-1].offset + 1 if some else self._source.offset(partition)
+            times = [record.timestamp for record in some[:: len(some) // 64 + 1]]
+            clock = self._clocks.advance(partition, old.clock, offset, times, time.time())
+            targets[partition] = old._replace(place=offset << INDEX_BITS, clock=clock)
+        return targets
+
+    def _count(self, batch: Batch, targets: Targets) -> None:
+        stamp(batch, [targets[partition].clock for partition in batch.partitions], time.time())
+        writers = [ShardWriter(offsets.catalog, batch) for offsets in self._offsets]
+        for rows in list(chunks(batch)) or [np.arange(0)]:
+            reach = self._reach(batch, int(rows[-1]) + 1 if len(rows) else 0, targets)
+            for offsets, writer in zip(self._offsets, writers, strict=True):
+                moves = offsets.ahead_of(reach)
+                unread = rows[reached(batch, rows, offsets.positions)]
+                writer.ingest(unread, offsets.swaps(moves), self._dead_letters.send)
+                offsets.moved(moves)
+            targets = {each: at for each, at in targets.items() if reach.get(each) != at}
+            self._upkeep.counted(len(rows))
+
+    def _reach(self, batch: Batch, done: int, targets: Targets) -> Targets:
+        """The positions after the batch's first `done` rows. One may lie inside a record."""
+        if done == len(batch.events):
+            return targets
+        following = batch.events[done]
+        current, *later = batch.partitions[following["partition"] :]
+        inside = self._position(current)._replace(place=int(following["place"]))
+        return {each: at for each, at in targets.items() if each not in later} | {current: inside}
+
+    def _look_at_kafka(self) -> None:
+        self._source.confirm_topics()
+        asked_at = time.time()
+        self._ends = self._topics.ends(self._source.partitions)
+        self._clocks.saw_ends(self._ends, asked_at)
+
+    def _keep_pace(self) -> None:
+        positions = self._store.catalogs[0].shard.positions()
+        ahead, still = self._pace.look(positions, self._ends, time.monotonic())
+        self._source.hold_back(ahead)
+        for partition, end in self._topics.readable_ends(still).items():
+            if still[partition] < end:
+                raise RebuildError(f"{partition.key} has lag and makes no progress", is_fault=True)

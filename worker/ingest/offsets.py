@@ -1,0 +1,68 @@
+"""Where reading stands. Redis's offsets decide; Kafka's committed ones are only for lag tools."""
+
+import time
+
+import numpy as np
+import structlog
+
+from worker.schema.batch import EVENT, INDEX_BITS, Partition, Position, position_of
+from worker.store.catalog import Catalog
+from worker.store.counting import Changes, Swap, count
+
+log = structlog.get_logger()
+Targets = dict[Partition, Position]
+
+
+class Offsets:
+    """One shard's stored positions, as this process believes them to be. Each write checks the belief."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.positions: dict[str, Position] = {}
+
+    def resume(
+        self, starts: dict[Partition, int], beginnings: dict[Partition, int], ends: dict[Partition, int]
+    ) -> None:
+        """Reads the positions again, and makes each one that Kafka can serve.
+
+        `starts` is for partitions without a position, `ends` for those whose tail Kafka has lost.
+        It always writes, so it fails for as long as Redis could not count.
+        """
+        self.catalog.sync()
+        known, self.positions = self.positions, self.catalog.shard.positions()
+        targets, skipped = {}, 0
+        for partition, beginning in beginnings.items():
+            position = position_of(partition, self.positions)
+            if position is None:
+                # If Redis has lost the position, it has lost the counts of all that Kafka no longer holds.
+                is_lost = position_of(partition, known) and starts[partition] <= beginning
+                position = Position(partition.topic_id, 0 if is_lost else starts[partition] << INDEX_BITS)
+            if (gap := beginning - position.offset) > 0:
+                log.error(
+                    "Kafka no longer holds unread records; reading on", partition=partition.key, skipped=gap
+                )
+                position, skipped = position._replace(place=beginning << INDEX_BITS), skipped + gap
+            elif position.offset > ends.get(partition, position.offset):
+                log.error("Kafka has lost records that were counted; reading on", partition=partition.key)
+                position = position._replace(
+                    place=ends[partition] << INDEX_BITS, rewinds=position.rewinds + 1
+                )
+            targets[partition] = position
+        changes = Changes(self.swaps(targets), [], {"skipped": 0 if self.catalog.shard.index else skipped})
+        while not count(self.catalog, np.zeros(0, EVENT), [], changes, time.time()).done:
+            self.catalog.sync()
+        self.moved(targets)
+
+    def ahead_of(self, targets: Targets) -> Targets:
+        """The targets, except where this shard is further: a crash may have come between two shards."""
+        stored = {partition: self.positions[partition.key] for partition in targets}
+        return {
+            partition: old._replace(place=max(old.place, new.place), clock=max(old.clock, new.clock))
+            for (partition, old), new in zip(stored.items(), targets.values(), strict=True)
+        }
+
+    def swaps(self, targets: Targets) -> list[Swap]:
+        return [(each.key, str(self.positions.get(each.key, "")), str(new)) for each, new in targets.items()]
+
+    def moved(self, targets: Targets) -> None:
+        self.positions |= {partition.key: target for partition, target in targets.items()}

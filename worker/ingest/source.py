@@ -1,0 +1,123 @@
+"""The consumer of the event topics: its partitions, and where each is read from."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from kafka import ConsumerRebalanceListener, OffsetAndMetadata
+from kafka.errors import LogTruncationError, OffsetOutOfRangeError
+
+from worker import kafka
+from worker.kafka import RebuildError, address_of
+from worker.schema.batch import Partition
+from worker.settings import Settings
+
+
+class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Runs on the consumer's I/O thread, so it only stops the reading and says so."""
+
+    def __init__(self, consumer: Any, adrift: threading.Event) -> None:
+        self._consumer, self._adrift = consumer, adrift
+        self.has_joined = False
+
+    def on_partitions_revoked(self, revoked: Any) -> None:
+        self._adrift.set()
+
+    def on_partitions_assigned(self, assigned: Any) -> None:
+        self._consumer.pause(*assigned)
+        for address in assigned:
+            self._consumer.seek(address, 0)  # or the consumer would ask Kafka where to resume
+        self.has_joined = True
+        self._adrift.set()
+
+
+class Source:
+    def __init__(
+        self,
+        settings: Settings,
+        topics: kafka.Topics,
+        partitions: list[Partition],
+        group: str,
+        stack: ExitStack,
+    ) -> None:
+        self._settings, self._topics = settings, topics
+        self.partitions = partitions
+        self._by_address = {address_of(partition): partition for partition in partitions}
+        self._consumer = kafka.consumer(settings, group_id=group)
+        stack.callback(kafka.close, self._consumer)
+        # Set while the consumer's positions are not Redis's. What it reads meanwhile is thrown away.
+        self.adrift = threading.Event()
+        self._listener = _Listener(self._consumer, self.adrift)
+        self._consumer.subscribe(
+            sorted({partition.topic for partition in partitions}), listener=self._listener
+        )
+        self.mine: list[Partition] = []
+        # The new ends of partitions whose tail Kafka has lost.
+        self.truncated: dict[Partition, int] = {}
+
+    @property
+    def has_joined(self) -> bool:
+        return self._listener.has_joined
+
+    def poll(self, timeout: float) -> dict[Partition, list[Any]]:
+        try:
+            records = self._consumer.poll(timeout_ms=timeout * 1000)
+        except (OffsetOutOfRangeError, LogTruncationError) as error:
+            self.confirm_topics()
+            self.truncated = self._topics.ends(self.mine)
+            for address, diverges in getattr(error, "divergent_offsets", {}).items():
+                if diverges:
+                    self.truncated[self._by_address[address]] = diverges.offset
+            self.drift()
+            return {}
+        if not records or self.adrift.is_set():
+            return {}
+        self.confirm_topics()
+        return {self._by_address[address]: some for address, some in records.items()}
+
+    def confirm_topics(self) -> None:
+        """A fetch names its topic, not the topic's id. Only this shows whose records those were."""
+        if self._topics.partitions(self._settings.event_topics) != self.partitions:
+            raise RebuildError("an event topic has come, gone or grown")
+
+    def drift(self) -> None:
+        self._consumer.pause(*self._consumer.assignment())
+        self.adrift.set()
+
+    def take_assignment(self) -> list[Partition]:
+        self.adrift.clear()
+        assigned = self._consumer.assignment()
+        if not assigned <= self._by_address.keys():
+            raise RebuildError("an event topic has grown")
+        self.mine = sorted(self._by_address[address] for address in assigned)
+        return self.mine
+
+    def starts(self, moment: float, beginnings: dict[Partition, int]) -> dict[Partition, int]:
+        """Each partition's first offset from that time on."""
+        if not moment or not self.mine:
+            return beginnings
+        ends = self._topics.readable_ends(self.mine)
+        found = self._consumer.offsets_for_times({address_of(each): moment * 1000 for each in self.mine})
+        return {each: at.offset if (at := found[address_of(each)]) else ends[each] for each in self.mine}
+
+    def seek(self, offsets: dict[Partition, int]) -> None:
+        for partition, offset in offsets.items():
+            self._consumer.seek(address_of(partition), offset)
+        self.truncated = {}
+        self.hold_back(set())
+
+    def hold_back(self, ahead: set[Partition]) -> None:
+        if not self.adrift.is_set():
+            self._consumer.pause(*(address_of(each) for each in self.mine if each in ahead))
+            self._consumer.resume(*(address_of(each) for each in self.mine if each not in ahead))
+
+    def offset(self, partition: Partition) -> int:
+        """The next offset to read. It also passes transaction markers and aborted records."""
+        return int(self._consumer.position(address_of(partition), kafka.TIMEOUT_MS) or 0)
+
+    def commit(self, offsets: dict[Partition, int]) -> None:
+        if offsets:
+            committed = {
+                address_of(each): OffsetAndMetadata(offset, "", -1) for each, offset in offsets.items()
+            }
+            self._consumer.commit_async(committed, callback=lambda *_: None)

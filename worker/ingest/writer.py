@@ -1,0 +1,145 @@
+"""A batch into the store: for each shard, refuse what must be refused, then count the rest."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import structlog
+
+from worker.bandit.evidence import Bools, Ints
+from worker.schema import limits
+from worker.schema.batch import BAD, OTHER_TYPE, REWARD, Batch, Position, position_of
+from worker.schema.requests import Problem
+from worker.store.catalog import Catalog
+from worker.store.counting import Changes, Swap, count
+from worker.store.keys import shard_of
+from worker.store.ledger import Ledger, Place
+
+log = structlog.get_logger()
+Refusals = dict[int, Problem]
+
+# A script call holds Redis for some 10 ms with either this many events or this many cells.
+_EVENTS_A_CALL, _CELLS_A_CALL = 2000, 300
+_CAPS = {
+    "arms": f"the experiment has reached the limit of {limits.ARMS_PER_EXPERIMENT} arms",
+    "experiments": "the cap on undeclared experiments (--max-experiments) is reached: declare this one",
+    "cells": "the cap on cells (--max-cells) is reached: declare this arm",
+}
+
+
+def chunks(batch: Batch) -> Iterator[Ints]:
+    """The batch's rows, as many at a time as one script call should take."""
+    start = 0
+    while start < len(batch.events):
+        cells = batch.events["cell"][start : start + _EVENTS_A_CALL]
+        size = len(cells)
+        if len(batch.cells) > _CELLS_A_CALL:
+            firsts = np.sort(np.unique(cells, return_index=True)[1])
+            size = int(firsts[_CELLS_A_CALL]) if len(firsts) > _CELLS_A_CALL else size
+        yield np.arange(start, start + size)
+        start += size
+
+
+def places(batch: Batch, rows: list[int]) -> list[Place]:
+    found = zip(batch.events["partition"][rows].tolist(), batch.events["place"][rows].tolist(), strict=True)
+    return [(batch.partitions[partition], place) for partition, place in found]
+
+
+def reached(batch: Batch, rows: Ints, positions: dict[str, Position]) -> Bools:
+    """Which rows lie at or after these positions."""
+    found = [position_of(partition, positions) for partition in batch.partitions]
+    starts = np.array([position.place if position else 0 for position in found], np.int64)
+    after: Bools = batch.events["place"][rows] >= starts[batch.events["partition"][rows]]
+    return after
+
+
+class ShardWriter:
+    """Writes one batch to one shard. Events without an experiment are the first shard's to account for."""
+
+    def __init__(self, catalog: Catalog, batch: Batch) -> None:
+        self._catalog, self._batch = catalog, batch
+        shard = catalog.shard
+        names = {cell.experiment for cell in batch.cells}
+        owners = {name: shard_of(name, shard.of) if name else 0 for name in names}
+        self._is_mine = np.array([owners[cell.experiment] == shard.index for cell in batch.cells])
+
+    def ingest(self, rows: Ints, offsets: list[Swap], dead_letter: Callable[[Batch, Refusals], None]) -> None:
+        """Kafka has each dead letter before the offsets move past its event."""
+        events, sent = self._batch.events, set[int]()
+        mine = rows[self._is_mine[events["cell"][rows]]]
+        others = int((events["kind"][mine] == OTHER_TYPE).sum())
+
+        def changes(refusals: Refusals) -> Changes:
+            own = {row: problem for row, problem in refusals.items() if self._is_mine[events["cell"][row]]}
+            if new := {row: problem for row, problem in own.items() if row not in sent}:
+                dead_letter(self._batch, new)
+                sent.update(new)
+            # Every shard notes an event that could not be read: any may turn out to be its shard.
+            ledger = Ledger(self._catalog.shard, refused := places(self._batch, list(refusals)))
+            for place in refused:
+                ledger[place] = True
+            counters = Counter(f"rejected:{problem.code}" for problem in own.values())
+            return Changes(offsets, ledger.swaps(), {"events": len(mine), "ignored": others, **counters})
+
+        self._count(rows, changes)
+
+    def retry(self, rows: Ints) -> tuple[list[int], Refusals]:
+        """Counts the rows that this shard once refused and now accepts. Returns those tried, and refused."""
+        place_of = dict(zip(rows.tolist(), places(self._batch, rows.tolist()), strict=True))
+        ledger = Ledger(self._catalog.shard, list(place_of.values()))
+        waiting = [row for row, place in place_of.items() if ledger[place]]
+
+        def changes(refusals: Refusals) -> Changes:
+            for row in waiting:
+                ledger[place_of[row]] = row in refusals
+            return Changes([], ledger.swaps(), {})
+
+        return waiting, self._count(np.array(waiting, np.intp), changes)
+
+    def _count(self, rows: Ints, changes: Callable[[Refusals], Changes]) -> Refusals:
+        batch, capped = self._batch, Refusals()
+        kinds, cells = batch.events["kind"][rows], batch.events["cell"][rows]
+        unreadable = {row: batch.problems[row] for row in rows[kinds == BAD].tolist()}
+        rows = rows[self._is_mine[cells] & (kinds <= REWARD)]
+        while True:
+            wanted, out_of_range = judge(self._catalog, batch, rows)
+            refusals = unreadable | out_of_range | capped
+            wanted = wanted[~np.isin(wanted, list(capped))] if capped else wanted
+            events = batch.events[wanted]
+            outcome = count(self._catalog, events, batch.cells, changes(refusals), time.time())
+            if outcome.unsegmented:
+                log.warning("Counting events without their segment: --max-segments or --max-cells is reached")
+            if outcome.done:
+                return refusals
+            needs_cell = (events["kind"] != REWARD) | ~events["joined"]
+            for row, cell in zip(
+                wanted[needs_cell].tolist(), events["cell"][needs_cell].tolist(), strict=True
+            ):
+                if cap := outcome.capped.get(cell):
+                    capped[row] = Problem(f"too_many_{cap}", _CAPS[cap])
+            if not outcome.capped:
+                self._catalog.sync()
+
+
+def judge(catalog: Catalog, batch: Batch, rows: Ints) -> tuple[Ints, Refusals]:
+    """By the definitions in force: the rows to count, and those refused. Purged events are neither."""
+    cells, rewards = batch.events["cell"][rows], batch.events["reward"][rows]
+    by_experiment: dict[str, list[int]] = {}
+    for cell in np.unique(cells).tolist():
+        by_experiment.setdefault(batch.cells[cell].experiment, []).append(cell)
+    ranges, kept = np.zeros((len(batch.cells), 2)), np.ones(len(rows), bool)
+    for name, numbers in by_experiment.items():
+        record = catalog[name]
+        ranges[numbers] = record.reward_range
+        if record.purged_before:
+            purged = {key: Position.parse(text) for key, text in record.purged_before.items()}
+            kept &= reached(batch, rows, purged) | ~np.isin(cells, numbers)
+    in_range = (ranges[cells, 0] <= rewards) & (rewards <= ranges[cells, 1])
+    refusals = {}
+    for at in np.flatnonzero(kept & ~in_range).tolist():
+        message = (
+            f"`reward` is {rewards[at]}, outside the experiment's reward_range {ranges[cells[at]].tolist()}"
+        )
+        refusals[int(rows[at])] = Problem("reward_out_of_range", message)
+    return rows[kept & in_range], refusals

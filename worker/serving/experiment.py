@@ -1,0 +1,87 @@
+"""An experiment as this process knows it: its record, its counts, and the evidence that follows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from worker.bandit.choice import Rules
+from worker.bandit.delay import Delay
+from worker.bandit.evidence import Evidence, Floats, Ints
+from worker.bandit.history import effective_counts, learn_delay
+from worker.bandit.segments import Pooling, learn_pooling, segment_evidence
+from worker.schema.definitions import UNDECLARED, Definition, Record
+from worker.serving.tally import Tally
+
+# What changes only with the passing of time, or with the counts of other segments, is kept this long.
+KEEP_SECONDS = 1.0
+DEFAULTS = Definition(["any"])
+
+
+class Experiment:
+    def __init__(self, name: str, clock: Callable[[], float]) -> None:
+        self.name = name
+        self._clock = clock
+        self.tally = Tally()
+        # Grows with every change, so that what was worked out from the experiment can be kept till then.
+        self.version = 0
+        self.renew(UNDECLARED, self.tally)
+
+    def renew(self, record: Record, tally: Tally) -> None:
+        self.record, self.tally = record, tally
+        self.definition = record.definition or DEFAULTS
+        self.holdout = self.definition.holdout
+        self.rules: Rules = self.definition.rules()
+        self._half_life = self.definition.half_life_seconds()
+        declared = [tally.arms.add(arm) for arm in record.arms]
+        # Arms as places in `tally.arms`.
+        self.paused = {tally.arms.add(arm) for arm in sorted(record.paused)}
+        self.candidate_list = [at for at in declared if at not in self.paused]
+        self.candidates: Ints = np.array(self.candidate_list, np.intp)
+        self._learnt_at = -np.inf
+        self._delay: Delay | None = None
+        self._pooling: Pooling | None = None
+        self.changed()
+
+    @property
+    def exists(self) -> bool:
+        """It is declared, or something was counted for it."""
+        return self.record.definition is not None or len(self.tally.cells) > 0
+
+    def changed(self) -> None:
+        self.version += 1
+        self._effective: tuple[Floats, Floats] | None = None
+
+    def evidence(self, segment: str) -> Evidence:
+        """By arm, in the order of `tally.arms`. Without a segment, that of the whole experiment."""
+        by_cell, whole = self._effective_counts()
+        if not segment:
+            return Evidence.of(whole[:, 0], whole[:, 1], whole[:, 2], self.record.reward_range)
+        tally = self.tally
+        if self._pooling is None:
+            self._pooling = self._learn_pooling(by_cell)
+        own, strength = (
+            tally.by_arm(by_cell, tally.in_segment(segment)),
+            self._pooling.strength(tally.segments.get(segment)),
+        )
+        return segment_evidence(own, whole, strength, self.record.reward_range)
+
+    def _effective_counts(self) -> tuple[Floats, Floats]:
+        """By cell and by arm, after the correction for late rewards and forgetting."""
+        now, tally = self._clock(), self.tally
+        if abs(now - self._learnt_at) > KEEP_SECONDS:
+            has_delay = tally.delays[1:].any()
+            self._delay = learn_delay(tally.delays, tally.totals, tally.buckets, now) if has_delay else None
+            self._learnt_at, self._pooling, self._effective = now, None, None
+        if self._effective is None or len(self._effective[1]) != len(tally.arms):
+            by_cell = tally.totals
+            if self._delay or self._half_life:
+                by_cell = effective_counts(by_cell, tally.buckets, now, self._delay, self._half_life)
+            self._effective = by_cell, tally.by_arm(by_cell)
+        return self._effective
+
+    def _learn_pooling(self, by_cell: Floats) -> Pooling:
+        arms, segments, _ = self.tally.cells.T
+        width = len(self.tally.segments)
+        pairs, pair = np.unique(arms * width + segments, return_inverse=True)
+        counts = np.column_stack([np.bincount(pair, column, len(pairs)) for column in by_cell.T])
+        return learn_pooling(pairs // width, pairs % width, counts.astype(np.float64))

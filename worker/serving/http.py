@@ -1,0 +1,135 @@
+"""The HTTP door, as a bare ASGI application: a framework would cost more than a selection does."""
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from worker.schema.limits import BODY_BYTES
+from worker.schema.requests import STATUSES, Failure, RankRequest, RefusalError, Request, RequestReader
+from worker.serving import page
+from worker.serving.access import Access
+from worker.serving.api import JSON, Api, Response, not_ready
+from worker.serving.selector import Reply, Selector
+from worker.settings import Settings
+from worker.telemetry.board import Slot
+
+_READERS: dict[bytes, RequestReader[Any]] = {
+    b"/v1/select": RequestReader(Request),
+    b"/v1/rank": RequestReader(RankRequest),
+}
+_encode = msgspec.json.Encoder().encode
+
+
+class _Turn:
+    """Gathers the requests of one turn of the event loop: numpy costs about as much for many as for one."""
+
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
+        self._loop = asyncio.get_running_loop()
+        self._requests: list[Request] = []
+        self._futures: list[asyncio.Future[Reply]] = []
+
+    def answer(self, request: Request) -> asyncio.Future[Reply]:
+        if not self._requests:
+            self._loop.call_soon(self._answer_all)
+        self._requests.append(request)
+        self._futures.append(future := self._loop.create_future())
+        return future
+
+    def _answer_all(self) -> None:
+        requests, futures, self._requests, self._futures = self._requests, self._futures, [], []
+        try:
+            for future, reply in zip(futures, self._selector.answer(requests), strict=True):
+                if not future.done():
+                    future.set_result(reply)
+        except Exception as error:  # a fault must fail these requests, not hang them
+            for future in futures:
+                if not future.done():
+                    future.set_exception(error)
+
+
+class App:
+    def __init__(self, settings: Settings, slot: Slot, api: Api) -> None:
+        self._access, self._slot, self._api = Access(settings), slot, api
+        self._readers = _READERS if "select" in settings.roles else {}
+        self._selecting: tuple[Selector, _Turn] | None = None
+        self.latencies: list[float] = []
+
+    def load(self, selector: Selector) -> None:
+        self._selecting = selector, _Turn(selector)
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        began, status, headers = perf_counter(), 200, JSON
+        try:
+            if (reader := self._readers.get(scope["raw_path"])) and scope["method"] == "POST":
+                self._access.check(dict(scope["headers"]))
+                message = await receive()
+                body = message.get("body", b"")
+                if message.get("more_body") or len(body) > BODY_BYTES:
+                    body = await _rest_of_body(body, message, receive)
+                if not self._selecting:
+                    raise not_ready()
+                selector, turn = self._selecting
+                asked, reply = reader.read(body), None
+                if type(asked) is list:
+                    replies = selector.answer(asked)
+                    self._slot.count_failures(replies)
+                    body = _encode(replies)
+                else:
+                    reply = (
+                        await turn.answer(asked) if asked.arms or asked.k else selector.answer((asked,))[0]
+                    )
+                    if type(reply) is Failure:
+                        raise RefusalError(reply.error.code, reply.error.message)
+                    body = _encode(reply)
+                self.latencies.append(perf_counter() - began)
+            else:
+                status, body, headers = await self._other(scope, receive)
+        except RefusalError as error:
+            status, body, headers = self._refusal(scope, error.failure)
+        length = (b"content-length", b"%d" % len(body))
+        await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
+        await send({"type": "http.response.body", "body": body})
+
+    async def _other(self, scope: dict[str, Any], receive: Any) -> Response:
+        path, method = scope["raw_path"], "GET" if scope["method"] == "HEAD" else scope["method"]
+        if path in _READERS and not self._readers:
+            raise RefusalError("not_found", "this worker only ingests: its --roles lack `select`")
+        routes, names = ({}, []) if path in _READERS else self._api.match(path)
+        if method not in routes:
+            allowed = ", ".join(routes) or "POST"
+            status, body, headers = self._refusal(
+                scope, RefusalError("method_not_allowed", f"use {allowed}").failure
+            )
+            return Response(status, body, (*headers, (b"allow", allowed.encode())))
+        route = routes[method]
+        if route.right != "none":
+            self._access.check(dict(scope["headers"]), changes=route.right == "change")
+        body = await _rest_of_body(b"", {"more_body": True}, receive)
+        self._slot.observe("http", self.latencies)
+        return await self._api.run(route, names, scope["query_string"], body)
+
+    def _refusal(self, scope: dict[str, Any], failure: Failure) -> Response:
+        if scope["raw_path"] != b"/readyz":
+            self._slot.count_failures([failure])
+        status = STATUSES[failure.error.code]
+        # A browser cannot send a token for the page itself. The page holds no data, and asks for the token.
+        body, headers = (
+            page.document() if (status, scope["raw_path"]) == (401, b"/") else (_encode(failure), JSON)
+        )
+        return Response(
+            status, body, (*headers, (b"www-authenticate", b"Bearer")) if status == 401 else headers
+        )
+
+
+async def _rest_of_body(body: bytes, message: dict[str, Any], receive: Any) -> bytes:
+    parts, size = [body], len(body)
+    while size <= BODY_BYTES and message.get("more_body"):
+        message = await receive()
+        parts.append(message.get("body", b""))
+        size += len(parts[-1])
+    if size > BODY_BYTES:
+        raise RefusalError("too_large", f"the body is over the limit of {BODY_BYTES} bytes (1 MiB)")
+    return b"".join(parts)

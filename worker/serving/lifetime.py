@@ -1,0 +1,49 @@
+"""What the processes of both doors do alike: get a first snapshot, and keep it fresh until they stop."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import uvloop
+
+from worker.schema.definitions import Definition
+from worker.serving.snapshot import IDLE_INTERVAL, Snapshot
+from worker.settings import Settings
+from worker.store.store import wait_for_store
+from worker.telemetry.board import Slot
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    # A scrape is rendered in a thread. It must give way to requests sooner than Python's 5 ms.
+    sys.setswitchinterval(0.0005)
+    uvloop.run(main)
+
+
+async def first_snapshot(
+    settings: Settings, slot: Slot, stop: threading.Event, definitions: dict[str, Definition] | None = None
+) -> Snapshot | None:
+    """None if told to stop first."""
+    # A thread for each shard, should they all hang, and some for reports and changes.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
+    if not (store := await asyncio.to_thread(wait_for_store, settings, slot, stop, definitions)):
+        return None
+    snapshot = Snapshot(store)
+    while not stop.is_set():
+        slot.beat()
+        await snapshot.load()
+        if snapshot.read_at:
+            return snapshot
+        await asyncio.sleep(IDLE_INTERVAL)
+    return None
+
+
+async def until_stopped(snapshot: Snapshot, stop: threading.Event, chore: Callable[[], None]) -> None:
+    following = asyncio.create_task(snapshot.keep_fresh())
+    while not stop.is_set() and not following.done():
+        chore()
+        await asyncio.wait([following], timeout=0.25)
+    if following.done():
+        following.result()

@@ -1,0 +1,47 @@
+"""Watches Kafka and Redis from outside ingest, so that lag still shows when ingest is stuck or gone."""
+
+import threading
+from contextlib import closing, suppress
+
+from worker import kafka
+from worker.errors import UnavailableError
+from worker.schema.batch import Partition, Position, position_of
+from worker.store.connection import memory, reaching
+from worker.store.store import Store
+from worker.telemetry.board import Slot
+
+_INTERVAL = 1.0
+
+
+def watch(store: Store, slot: Slot, stop: threading.Event) -> None:
+    settings = store.settings
+    positions: list[dict[str, Position]] = [{}]
+
+    def look_at_redis() -> None:
+        with suppress(UnavailableError), reaching(settings):
+            positions[:] = [catalog.shard.positions() for catalog in store.catalogs]
+            nodes = [(node["used_memory"], node.get("maxmemory", 0)) for node in memory(store.client)]
+            slot["redis_used"], slot["redis_max"] = max(nodes, key=lambda node: node[0] / (node[1] or 2**60))
+
+    def counted_to(partition: Partition) -> int:
+        return min(at.offset if (at := position_of(partition, shard)) else 0 for shard in positions)
+
+    def session() -> None:
+        look_at_redis()
+        with closing(kafka.Topics(settings)) as topics:
+            while not stop.is_set():
+                ends = topics.readable_ends(topics.partitions(settings.event_topics))
+                look_at_redis()
+                beginnings = topics.beginnings(each for each in ends if ends[each] and not counted_to(each))
+                lags = {
+                    each: max(end - (counted_to(each) or beginnings.get(each, 0)), 0)
+                    for each, end in ends.items()
+                }
+                for role in ("impressions", "rewards"):
+                    slot[f"lag:{role}"] = sum(
+                        lag for each, lag in lags.items() if each.topic == settings.topic(role)
+                    )
+                slot["kafka_up"] = 1
+                stop.wait(_INTERVAL)
+
+    kafka.keep_running(session, stop, slot, ("kafka_up", 0))

@@ -1,0 +1,139 @@
+"""The topic door: requests in on one topic, decisions out on another, each answered at least once."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import msgspec
+from kafka.errors import CommitFailedError, MessageSizeTooLargeError, RebalanceInProgressError
+from xxhash import xxh3_128_hexdigest
+
+from worker import kafka
+from worker.kafka import RebuildError
+from worker.schema.limits import BODY_BYTES
+from worker.schema.requests import Failure, RefusalError, RequestReader, TopicRequest
+from worker.serving.lifetime import first_snapshot, run_loop, until_stopped
+from worker.serving.selector import Reply, Selector
+from worker.settings import Settings
+from worker.telemetry.board import Slot
+
+_OLDEST_SECONDS = 60
+_CHECK_SECONDS = 2.0
+_read = RequestReader(TopicRequest).read
+_encode = msgspec.json.Encoder().encode
+_TOO_LARGE = RefusalError(
+    "too_large", "Kafka refuses an answer this large: send fewer requests in a record"
+).failure
+Requests = list[TopicRequest | Failure]
+
+
+def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
+    async def serve() -> None:
+        if not (snapshot := await first_snapshot(settings, slot, stop)):
+            return
+        selector, loop = Selector(snapshot), asyncio.get_running_loop()
+
+        async def answer(requests: Requests) -> list[Reply]:
+            return selector.answer(requests)
+
+        def session() -> None:
+            _respond(
+                settings,
+                slot,
+                stop,
+                lambda some: asyncio.run_coroutine_threadsafe(answer(some), loop).result(),
+            )
+
+        responding = asyncio.to_thread(kafka.keep_running, session, stop, slot, ("responder_blocked", 1))
+        await asyncio.gather(responding, until_stopped(snapshot, stop, lambda: None))
+        await snapshot.freshen()  # flushes the last selections
+
+    run_loop(serve())
+
+
+def _respond(
+    settings: Settings, slot: Slot, stop: threading.Event, answer: Callable[[Requests], list[Reply]]
+) -> None:
+    slot.beat()
+    names = requests_topic, decisions_topic = settings.topic("requests"), settings.topic("decisions")
+    with ExitStack() as stack:
+        topics = stack.enter_context(closing(kafka.Topics(settings)))
+        partitions = topics.ensure("requests", "decisions")
+        if {partition.topic for partition in partitions} != set(names):
+            slot["responder_blocked"] = True
+            stop.wait(_CHECK_SECONDS)
+            return
+        # The group is not the store's: a new store must not answer the old requests again.
+        options = {"auto_offset_reset": "earliest", "max_poll_records": 1000, "fetch_max_wait_ms": 500}
+        stack.callback(
+            kafka.close, consumer := kafka.consumer(settings, group_id=settings.namespace, **options)
+        )
+        stack.callback(kafka.close, producer := kafka.producer(settings))
+        consumer.subscribe([requests_topic])
+        checked_at = progress_at = time.monotonic()
+        while not stop.is_set():
+            slot.beat()
+            if records := [record for some in consumer.poll(timeout_ms=500).values() for record in some]:
+                fresh = [
+                    record for record in records if record.timestamp / 1000 >= time.time() - _OLDEST_SECONDS
+                ]
+                slot["requests_expired"] += len(records) - len(fresh)
+                _send(producer, decisions_topic, fresh, _answers(fresh, slot, answer))
+                consumer.commit_async(callback=lambda *_: None)
+                progress_at = time.monotonic()
+            if time.monotonic() - checked_at > _CHECK_SECONDS:
+                if topics.partitions(names) != partitions:
+                    raise RebuildError("the requests or decisions topic has gone or grown")
+                slot["responder_blocked"], checked_at = False, time.monotonic()
+                mine = [each for each in partitions if kafka.address_of(each) in consumer.assignment()]
+                ends = topics.readable_ends(mine).items()
+                if all((consumer.position(kafka.address_of(each), 100) or 0) >= end for each, end in ends):
+                    progress_at = checked_at
+                elif checked_at - progress_at > kafka.STALL_SECONDS:
+                    raise RebuildError(f"{requests_topic} has lag and makes no progress", is_fault=True)
+        with suppress(CommitFailedError, RebalanceInProgressError):
+            consumer.commit(timeout_ms=2000)
+
+
+def _answers(records: list[Any], slot: Slot, answer: Callable[[Requests], list[Reply]]) -> list[bytes]:
+    began, asked = time.perf_counter(), list(map(_requests, records))
+    replies = answer([request for some in asked for request in (some if isinstance(some, list) else [some])])
+    slot.count_failures(replies)
+    remaining = iter(replies)
+    values = [
+        _encode([next(remaining) for _ in some] if isinstance(some, list) else next(remaining))
+        for some in asked
+    ]
+    slot.observe("topic", [time.perf_counter() - began] if records else [])
+    return values
+
+
+def _requests(record: Any) -> Requests | TopicRequest | Failure:
+    """Decision ids come from the record's place, so one that is delivered twice gets the same ones."""
+    try:
+        if len(record.value or b"") > BODY_BYTES:
+            raise RefusalError("too_large", f"the record is over the limit of {BODY_BYTES} bytes (1 MiB)")
+        asked = _read(record.value or b"")
+    except RefusalError as error:
+        return error.failure
+    place = f"{record.topic} {record.partition} {record.offset} {record.timestamp}".encode()
+    for index, request in enumerate(asked if isinstance(asked, list) else [asked]):
+        if isinstance(request, TopicRequest) and request.decision_id is None:
+            request.decision_id = xxh3_128_hexdigest(place, index)
+    return asked
+
+
+def _send(producer: Any, topic: str, records: list[Any], values: list[bytes]) -> None:
+    def send(record: Any, value: bytes) -> Any:
+        return producer.send(topic, value, record.key, [(name, text or b"") for name, text in record.headers])
+
+    sent = [send(record, value) for record, value in zip(records, values, strict=True)]
+    producer.flush()
+    for record, future in zip(records, sent, strict=True):
+        try:
+            future.get()
+        except MessageSizeTooLargeError:
+            send(record, _encode(_TOO_LARGE)).get()

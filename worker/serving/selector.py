@@ -1,0 +1,144 @@
+"""From requests to answers."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from worker.schema import limits
+from worker.schema.requests import HOLDOUT, Answer, Failure, RefusalError, Request
+from worker.serving.desk import Desk
+from worker.serving.experiment import Experiment
+from worker.serving.snapshot import Snapshot
+
+Reply = Answer | list[Answer] | Failure
+# A request that waits for its arm: its index, its candidates, its decision id, its segment, whether held out.
+_Row = tuple[int, Sequence[int], str, str | None, bool]
+_CANDIDATES_AT_ONCE = 100_000
+_REMEMBERED = 50_000
+
+
+class Selector:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._settings = snapshot, snapshot.store.settings
+        self._ids = chain.from_iterable(iter(lambda: os.urandom(16 * 256).hex(" ", 16).split(), None))
+        # By experiment and segment as requests write them: the desk, and the segment as text.
+        self._desks: dict[tuple[Any, Any], tuple[Desk, str | None]] = {}
+
+    def answer(self, requests: Sequence[Request | Failure]) -> list[Reply]:
+        """Most are answered from choices drawn ahead. The others are chosen for together, by desk."""
+        replies: list[Any] = []
+        waiting: dict[tuple[Desk, int], list[_Row]] = defaultdict(list)
+        for request in requests:
+            if isinstance(request, Failure):
+                replies.append(request)
+                continue
+            try:
+                desk, segment = self._desks.get((request.experiment, request.segment)) or self._find_desk(
+                    request
+                )
+                experiment, given, user = desk.experiment, request.decision_id, request.user
+                decision_id = next(self._ids) if given is None else limits.checked_name(given, "decision_id")
+                if user is not None:
+                    user = limits.optional_name(user, "user")
+                is_held_out = (
+                    bool(experiment.holdout) and _lot(experiment, user or decision_id) < experiment.holdout
+                )
+                if request.arms or request.k or is_held_out:
+                    candidates = self._candidates(experiment, request, decision_id)
+                    waiting[desk, request.k].append(
+                        (len(replies), candidates, decision_id, segment, is_held_out)
+                    )
+                    replies.append(None)
+                    continue
+                if not desk.block:
+                    self._candidates(experiment, request, decision_id)
+                    desk.refill()
+                arm, propensity = desk.block.pop()
+                replies.append(Answer(experiment.name, decision_id, arm, segment, None, propensity))
+            except RefusalError as error:
+                replies.append(error.failure)
+            except limits.LimitError as error:
+                replies.append(RefusalError("limit_exceeded", str(error)).failure)
+        for (desk, k), rows in waiting.items():
+            width = max([len(row[1]) for row in rows])
+            size = max(_CANDIDATES_AT_ONCE // (width * (k or 1)), 1)
+            for start in range(0, len(rows), size):
+                _choose(desk, k, width, rows[start : start + size], replies)
+        return replies
+
+    def _find_desk(self, request: Request) -> tuple[Desk, str | None]:
+        name = limits.checked_name(request.experiment, "experiment")
+        segment = limits.optional_name(request.segment, "segment")
+        part = self._snapshot.part_of(name)
+        if name not in part.experiments:
+            if not request.arms:
+                raise _undeclared(name)
+            part.admit_experiment(name)
+        if len(self._desks) >= _REMEMBERED:
+            self._desks.clear()
+        found = self._desks[request.experiment, request.segment] = (part.desk(name, segment), segment or None)
+        return found
+
+    def _candidates(self, experiment: Experiment, request: Request, decision_id: str) -> Sequence[int]:
+        """Their places in the experiment's arms. Raises RefusalError if there are too few."""
+        candidates: Sequence[int]
+        if not request.arms:
+            if not experiment.record.definition:
+                raise _undeclared(experiment.name)
+            candidates, offered = experiment.candidate_list, len(experiment.record.arms)
+        else:
+            try:
+                places = set(map(experiment.tally.arms.__getitem__, request.arms))  # type: ignore[arg-type]
+            except KeyError:
+                names = {limits.checked_name(arm, "arms") for arm in request.arms}
+                places = self._snapshot.part_of(experiment.name).admit_arms(experiment, names)
+            candidates, offered = (
+                [*(places - experiment.paused if experiment.paused else places)],
+                len(places),
+            )
+        if request.k:
+            if request.k > offered:
+                raise RefusalError(
+                    "bad_request", f"`k` is {request.k}, but there are only {offered} candidates"
+                )
+            limits.checked_name(f"{decision_id}-{request.k}", "decision_id")
+        if len(candidates) < (request.k or 1):
+            raise RefusalError(
+                "no_candidates", f"{offered - len(candidates)} of the {offered} candidates are paused"
+            )
+        return candidates
+
+
+def _undeclared(name: str) -> RefusalError:
+    return RefusalError("not_found", f"the `experiment` {name!r} is not declared: declare it, or give `arms`")
+
+
+def _lot(experiment: Experiment, who: str) -> float:
+    """A number from 0 to 1 that is always the same for one user in one experiment."""
+    return xxh3_64_intdigest(f"{experiment.name}\n{who}".encode()) / 2**64
+
+
+def _choose(desk: Desk, k: int, width: int, rows: list[_Row], replies: list[Any]) -> None:
+    flat: list[int] = []
+    padding = [-1] * width
+    for row in rows:
+        flat += row[1]
+        flat += padding[len(row[1]) :]
+    held_out = [at for at, row in enumerate(rows) if row[4]]
+    picks = desk.choose_each(np.fromiter(flat, np.intp, len(flat)).reshape(-1, width), held_out, k or 1)
+    name = desk.experiment.name
+    for number, (at, _, decision_id, segment, is_held_out) in enumerate(rows):
+        group = HOLDOUT if is_held_out else None
+        if k:
+            slots = enumerate(picks[number * k : (number + 1) * k], 1)
+            replies[at] = [
+                Answer(name, f"{decision_id}-{slot}", arm, segment, group, p) for slot, (arm, p) in slots
+            ]
+        else:
+            arm, propensity = picks[number]
+            replies[at] = Answer(name, decision_id, arm, segment, group, propensity)

@@ -1,0 +1,81 @@
+"""A process that answers HTTP. It listens at once, so that the probes speak while Redis is awaited."""
+
+import asyncio
+import socket
+import threading
+from contextlib import nullcontext
+from typing import Any
+
+import structlog
+import uvicorn
+
+from worker.schema.definitions import Definition
+from worker.serving import monitor
+from worker.serving.api import Api
+from worker.serving.http import App
+from worker.serving.lifetime import first_snapshot, run_loop, until_stopped
+from worker.serving.selector import Selector
+from worker.settings import Settings
+from worker.telemetry.board import Slot
+
+log = structlog.get_logger()
+_DRAIN_SECONDS = 10
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return nullcontext()  # the process's own handler sets `stop`
+
+
+def run(
+    settings: Settings,
+    slot: Slot,
+    stop: threading.Event,
+    listener: socket.socket,
+    first: dict[str, Definition] | None,
+) -> None:
+    """`first` is given to one process only, which applies those definitions and watches the lag."""
+
+    def is_ready() -> bool:
+        if "select" in settings.roles:
+            return bool(slot["serving"]) and slot.board.total("serving") == settings.processes
+        return bool(slot["serving"] and slot.board.total("joined"))
+
+    async def serve() -> None:
+        api = Api(slot, is_ready)
+        app = App(settings, slot, api)
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            # Longer than load balancers keep an idle connection, so that they are the ones to close it.
+            timeout_keep_alive=620,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        server = _Server(config)
+        listening = asyncio.create_task(server.serve([listener]))
+        snapshot = await first_snapshot(settings, slot, stop, first)
+        if snapshot:
+            api.load(snapshot)
+            app.load(Selector(snapshot))
+            slot["serving"] = True
+            if first is not None:
+                log.info("Serving", url=f"http://{settings.listen}")
+                threading.Thread(target=monitor.watch, args=(snapshot.store, slot, stop), daemon=True).start()
+
+            def chore() -> None:
+                slot.beat()
+                slot.observe("http", app.latencies)
+
+            await until_stopped(snapshot, stop, chore)
+        server.should_exit = True
+        await listening
+        if snapshot:
+            await snapshot.freshen()  # flushes the last selections
+
+    run_loop(serve())

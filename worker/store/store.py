@@ -1,0 +1,107 @@
+"""Opening the store, and what an operator may change in it."""
+
+import threading
+from typing import Any
+
+import redis
+import structlog
+from msgspec.structs import replace
+
+from worker.errors import UnavailableError, UserError
+from worker.schema.definitions import Definition, Record
+from worker.settings import Settings
+from worker.store.catalog import Catalog, new_token, refuse_other_format
+from worker.store.connection import address, connect, reaching, refuse_eviction
+from worker.store.keys import shard_of
+from worker.store.scripts import FORMAT
+from worker.store.shard import Shard
+from worker.telemetry.board import Slot
+
+log = structlog.get_logger()
+_CLUSTER_SHARDS = 16
+
+
+def stored_shards(client: Any, settings: Settings) -> int | None:
+    """How many shards the store has; None if there is no store yet. Refuses one that is unsafe to use."""
+    with reaching(settings):
+        refuse_eviction(client)
+    meta = Shard(client, settings, 0, 1).read("meta")
+    if not meta:
+        return None
+    refuse_other_format(meta.get("format", "none"))
+    if settings.shards not in (None, int(meta["shards"])):
+        raise UserError(f"--shards is {settings.shards}, but the store was made with {meta['shards']}")
+    return int(meta["shards"])
+
+
+class Store:
+    def __init__(self, settings: Settings, create: bool = True) -> None:
+        self.settings = settings
+        self.client = connect(settings)
+        shards = stored_shards(self.client, settings)
+        if not shards and not create:
+            raise UserError(
+                f"Redis at {address(settings)} has no store in the namespace {settings.namespace}"
+            )
+        is_cluster = isinstance(self.client, redis.RedisCluster)
+        shards = shards or settings.shards or (_CLUSTER_SHARDS if is_cluster else 1)
+        identity = {"format": str(FORMAT), "id": new_token(), "shards": str(shards)}
+        self.catalogs = []
+        for index in range(shards):
+            self.catalogs.append(
+                catalog := Catalog(Shard(self.client, settings, index, shards), dict(identity))
+            )
+            catalog.sync()
+            identity = self.catalogs[0].identity
+
+    @property
+    def id(self) -> str:
+        return self.catalogs[0].identity["id"]
+
+    def catalog_of(self, experiment: str) -> Catalog:
+        return self.catalogs[shard_of(experiment, len(self.catalogs))]
+
+    def define(self, experiment: str, definition: Definition | None) -> Record:
+        """Pauses, cuts and counts stay."""
+        return self.catalog_of(experiment).edit(experiment, lambda old: replace(old, definition=definition))
+
+    def purge(self, experiment: str) -> Record:
+        return self.catalog_of(experiment).edit(experiment, lambda _: Record(), purge=True)
+
+    def set_paused(self, experiment: str, arm: str, paused: bool) -> Record:
+        def change(old: Record) -> Record:
+            return replace(old, paused=old.paused | {arm} if paused else old.paused - {arm})
+
+        return self.catalog_of(experiment).edit(experiment, change)
+
+    def knows_arm(self, experiment: str, arm: str) -> bool:
+        catalog = self.catalog_of(experiment)
+        record, cells = catalog[experiment], catalog.shard.keys.of_experiment(experiment)["cells"]
+        return (
+            arm in record.arms or arm in record.paused or bool(catalog.shard.call("hget", cells, f"a{arm}"))
+        )
+
+
+def wait_for_store(
+    settings: Settings, slot: Slot, stop: threading.Event, definitions: dict[str, Definition] | None = None
+) -> Store | None:
+    """Opens the store once Redis is there, and once the one process with `definitions` has applied them.
+
+    None if told to stop first.
+    """
+    while not stop.is_set():
+        slot.beat()
+        try:
+            if slot.board.total("applied"):
+                return Store(settings)
+            if definitions is not None:
+                store = Store(settings)
+                for name, definition in definitions.items():
+                    store.define(name, definition)
+                slot["applied"] = True
+                return store
+            stop.wait(0.02)
+        except UnavailableError as error:
+            log.warning("Waiting for Redis", cause=str(error))
+            stop.wait(0.5)
+    return None
