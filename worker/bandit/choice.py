@@ -6,16 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from worker.bandit.evidence import TINY, Bools, Evidence, Floats, Ints, RewardRange
+from worker.bandit.evidence import Bools, Evidence, Floats, Ints, RewardRange, row_sums
 from worker.bandit.policies import IndexPolicy, Policy, RandomPolicy
-from worker.bandit.policies.base import SECOND_CHANCE, sample
+from worker.bandit.policies.base import SECOND_CHANCE, Field, sample
 from worker.bandit.policies.kl_ucb import KlUcb
 from worker.bandit.shares import bound_chances, chances_by_rank
 
 _BLOCK = 256  # selections planned from one table of indexes
 _TURN = 64  # requests chosen for at once
 _FRESH_SLOTS = 16  # slots of a ranking for which a random policy works out its chances anew
-_FIRST = 1e3  # stands in for an infinite index, so that those can be told apart
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,17 @@ def choose(rules: Rules, evidence: Evidence, count: int, rng: Generator, step: f
         chances = _chances(rules, policy, evidence, np.ones(evidence.mean.shape, dtype=bool))
         return Choices(sample(chances, count, rng), chances)
     pulls = evidence.impressions + evidence.pending
+    if count == 1 and not rules.bounded:
+        spared = rng.random(pulls.shape) < SECOND_CHANCE / pulls.shape[-1]
+        arm = policy.best(evidence, np.where(spared, evidence.impressions, pulls), _field(pulls), rng)
+        return Choices(arm[..., None], None)
     blocks = []
     while True:
-        total = pulls.sum(-1, keepdims=True)
-        # Indexes are planned at one t, so a block ends before t has grown by a quarter.
-        size = 1 if count == 1 else min(count, _BLOCK, max(pulls.shape[-1], int(total.min() / step / 4)))
-        blocks.append(_block(rules, policy, evidence, pulls, np.maximum(total, 1.0), size, rng, step))
+        # A block is planned at one t, so it ends before t has grown by a quarter.
+        size = min(count, _BLOCK, max(pulls.shape[-1], int(pulls.sum(-1).min() / step / 4)))
+        blocks.append(_block(rules, policy, evidence, pulls, size, rng, step))
         if not (count := count - size):
-            return Choices(blocks[0] if len(blocks) == 1 else np.concatenate(blocks, -1), None)
+            return Choices(np.concatenate(blocks, -1), None)
         pulls = pulls + step * tally(blocks[-1], pulls.shape[-1])
 
 
@@ -92,31 +94,21 @@ def upper_bounds(policy: Policy, evidence: Evidence, reward_range: RewardRange =
     A policy that draws at random has no index, so KL-UCB's stands in.
     """
     count = evidence.impressions
-    total = np.maximum(count.sum(-1, keepdims=True), 1.0)
     indexed = policy if isinstance(policy, IndexPolicy) else KlUcb()
-    index = _index(indexed, evidence.with_pending(np.zeros(count.shape)), count, total)
+    index = indexed.index_or_inf(evidence.with_pending(np.zeros(count.shape)), count, _field(count))
     low, high = reward_range
-    return low + (high - low) * index
+    return low + (high - low) * indexed.as_mean(index)
 
 
-def tally(arms: Ints, size: int, weights: Floats | None = None) -> Floats:
+def tally(arms: Ints, size: int) -> Floats:
     """How often each of `size` arms occurs along the last axis."""
     rows = int(np.prod(arms.shape[:-1]))
     flat = arms.reshape(rows, arms.shape[-1]) + size * np.arange(rows)[:, None]
-    spread = None if weights is None else np.tile(weights, rows)
-    return np.bincount(flat.ravel(), spread, rows * size).reshape(*arms.shape[:-1], size).astype(np.float64)
+    return np.bincount(flat.ravel(), None, rows * size).reshape(*arms.shape[:-1], size).astype(np.float64)
 
 
-def _index(policy: IndexPolicy, evidence: Evidence, pulls: Floats, total: Floats) -> Floats:
-    if pulls.all():
-        return policy.index(evidence, pulls, total)
-    return np.where(pulls > 0, policy.index(evidence, np.maximum(pulls, TINY), total), np.inf)
-
-
-def _best(index: Floats, luck: Floats) -> Ints:
-    """Where the index is largest; among equals, where `luck` is."""
-    best: Ints = np.where(index == index.max(-1, keepdims=True), luck, -1.0).argmax(-1, keepdims=True)
-    return best
+def _field(pulls: Floats, arms: Floats | None = None) -> Field:
+    return Field(np.maximum(row_sums(pulls), 1.0), pulls.shape[-1] if arms is None else arms)
 
 
 def _chances(rules: Rules, policy: RandomPolicy, evidence: Evidence, allowed: Bools) -> Floats:
@@ -129,38 +121,32 @@ def _block(
     policy: IndexPolicy,
     evidence: Evidence,
     pulls: Floats,
-    total: Floats,
     size: int,
     rng: Generator,
     step: float,
 ) -> Ints:
     """The next `size` selections: the largest entries in a table of each arm's index after 0, 1, ... more."""
-    width = pulls.shape[-1]
-    if size == 1 and not rules.bounded:
-        luck = rng.random(pulls.shape)
-        pulls = np.where(luck < SECOND_CHANCE / width, evidence.impressions, pulls)
-        return _best(_index(policy, evidence, pulls, total), luck)
-
-    arms = rng.permutation(width)  # so that ties fall at random
+    field, width = _field(pulls), pulls.shape[-1]
+    arms = rng.permutation(width)
     if width > size and pulls.ndim == 1:  # only the leading arms can be reached
-        arms = arms[np.argpartition(-_index(policy, evidence, pulls, total)[arms], size)[:size]]
-    depth = np.arange(size).reshape(-1, *[1] * pulls.ndim)
-    table = _index(policy, evidence.take(arms), pulls.take(arms, -1) + step * depth, total)
-    # Among equal indexes, the arm with the fewest selections in this block goes first.
-    cost = np.moveaxis(1e-12 * depth - np.minimum(table, _FIRST), 0, -2).reshape(*pulls.shape[:-1], -1)
+        arms = arms[np.argpartition(-policy.priority(evidence, pulls, field)[arms], size)[:size]]
+    more = step * np.arange(size, dtype=np.float64).reshape(-1, *[1] * pulls.ndim)
+    table = policy.priority(evidence.take(arms), pulls.take(arms, -1), field, more)
+    cost = -np.moveaxis(table, 0, -2).reshape(*pulls.shape[:-1], -1)
     cells = np.argpartition(cost, size - 1, -1)[..., :size]
     cost = np.take_along_axis(cost, cells, -1)
     plan: Ints = arms[np.take_along_axis(cells, cost.argsort(-1), -1) % len(arms)]
 
-    plain = np.minimum(_index(policy, evidence.with_pending(0 * pulls), evidence.impressions, total), _FIRST)
     spared = rng.integers(width, size=plan.shape)
-    wins = np.take_along_axis(plain, spared, -1) > 1e-9 - np.sort(cost, -1)
-    plan = np.where(wins & (rng.random(plan.shape) < SECOND_CHANCE), spared, plan)
+    claim = np.take_along_axis(policy.priority(evidence, evidence.impressions, field), spared, -1)
+    plan = np.where(
+        (claim > 1e-9 - np.sort(cost, -1)) & (rng.random(plan.shape) < SECOND_CHANCE), spared, plan
+    )
     if not rules.bounded:
         return plan
 
     # The planned arm is of rank 0, and the others follow by their present index.
-    order = np.lexsort((rng.random(pulls.shape), -_index(policy, evidence, pulls, total)))
+    order = np.lexsort((rng.random(pulls.shape), -policy.index_or_inf(evidence, pulls, field)))
     rank = sample(chances_by_rank(rules.min_share, rules.max_share, np.ones(pulls.shape, bool)), size, rng)
     place = np.take_along_axis(order.argsort(-1), plan, -1)
     return np.where(rank == 0, plan, np.take_along_axis(order, rank - (rank <= place), -1))
@@ -174,12 +160,14 @@ def _rank_by_index(
     requests, width = allowed.shape
     luck = rng.random(allowed.shape)
     pulls = evidence.impressions + evidence.pending
-    total = np.maximum((pulls * allowed).sum(-1, keepdims=True), 1.0)
+    field = _field(pulls * allowed, row_sums(allowed))
     pulls += step * np.floor(luck * np.arange(1.0, requests + 1)[:, None])
     pulls = np.where(luck < SECOND_CHANCE / width, evidence.impressions, pulls)
-    index = np.where(allowed, _index(policy, evidence, pulls, total), -np.inf)
+    index = np.where(allowed, policy.index_or_inf(evidence, pulls, field), -np.inf)
     if k == 1 and not rules.bounded:
-        return _best(index, luck)
+        return np.asarray(
+            np.where(index == index.max(-1, keepdims=True), luck, -1.0).argmax(-1, keepdims=True)
+        )
     order = np.lexsort((luck, -index))
     if not rules.bounded:
         return order[:, :k]

@@ -1,6 +1,6 @@
 """What a policy sees."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,20 +12,39 @@ Bools = NDArray[np.bool_]
 RewardRange = tuple[float, float]
 
 TINY = 1e-12  # stands in for a zero that would be divided by
+_FULL_SAY = 20.0  # the clicks at which an arm has half its full say in the typical mean
+
+
+class Everyone:
+    """All the arms of an experiment, for a policy that pools them."""
+
+    def __init__(self, impressions: Floats, mean: Floats, dispersion: Floats) -> None:
+        self._arms = impressions, mean, dispersion
+
+    @cached_property
+    def typical(self) -> Floats:
+        """The mean of a typical arm, above 0 and below 1. Well-known arms count alike, however busy."""
+        count, mean, dispersion = self._arms
+
+        def average(weights: Floats) -> Floats:
+            return np.asarray((row_sums(weights * mean) + 0.5) / (row_sums(weights) + 1))
+
+        count = count / dispersion
+        return average(count / (1 + count * (average(count) / _FULL_SAY)))
 
 
 class Evidence(NamedTuple):
     """Each arm's record, with rewards scaled to [0, 1]. Arms are on the last axis, after any others.
 
-    Counts may be fractional. `everyone` is the record of all the experiment's arms, for a policy that
-    pools them; a subset keeps it.
+    Counts may be fractional. A subset of the arms keeps `everyone`.
     """
 
     impressions: Floats
     mean: Floats  # 0 for an arm without impressions
     square: Floats  # the mean of the squared rewards
+    dispersion: Floats  # the variance over that of 0/1 rewards with this mean: 1 for clicks, else less
     pending: Floats  # selections that are expected to become impressions
-    everyone: "Everyone"
+    everyone: Everyone
 
     @classmethod
     def of(
@@ -45,18 +64,22 @@ class Evidence(NamedTuple):
         share = (count > 0) / np.maximum(count, TINY)
         mean = np.minimum(np.maximum(total * share, 0.0), 1.0)
         square = np.minimum(square * share, mean)
-        return cls(count, mean, square, np.zeros(count.shape), Everyone(count, mean, square))
+        dispersion = _dispersion(count, mean, square, zero=low / (low - high))
+        return cls(count, mean, square, dispersion, np.zeros(count.shape), Everyone(count, mean, dispersion))
+
+    @classmethod
+    def of_clicks(cls, impressions: Floats, clicks: Floats) -> "Evidence":
+        """A quicker `of`, for whole numbers of impressions and of rewards that are 0 or 1."""
+        mean, ones = clicks / np.maximum(impressions, 1.0), _ones(clicks.shape)
+        return cls(impressions, mean, mean, ones, np.zeros(mean.shape), Everyone(impressions, mean, ones))
 
     def take(self, arms: Ints) -> "Evidence":
         """These arms alone. From evidence of shape (K,), `arms` may have any shape."""
-        count, mean, square, pending, everyone = self
-        return Evidence(
-            count.take(arms, -1), mean.take(arms, -1), square.take(arms, -1), pending.take(arms, -1), everyone
-        )
+        return Evidence._make([*(values.take(arms, -1) for values in self[:5]), self.everyone])
 
     def with_pending(self, pending: Floats) -> "Evidence":
         """The same with `pending` pulls for each arm: `settle(...) + W * q`. The array is not copied."""
-        return Evidence(self.impressions, self.mean, self.square, pending, self.everyone)
+        return Evidence(self.impressions, self.mean, self.square, self.dispersion, pending, self.everyone)
 
     @property
     def variance(self) -> Floats:
@@ -68,25 +91,26 @@ class Evidence(NamedTuple):
         return np.maximum(self.pending - 10 * self.impressions - 100, 0.0)
 
 
-class Everyone:
-    """Summaries over all arms, each with a last axis of length 1. Worked out on first use."""
-
-    def __init__(self, impressions: Floats, mean: Floats, square: Floats) -> None:
-        self._impressions, self._mean, self._square = impressions, mean, square
-
-    @cached_property
-    def mean(self) -> Floats:
-        """The reward of an impression, steadied by half a click in one impression."""
-        return (_sum(self._impressions * self._mean) + 0.5) / (_sum(self._impressions) + 1)
-
-    @cached_property
-    def dispersion(self) -> Floats:
-        """The rewards' variance over that of 0/1 rewards with the same means: 1 for clicks, else less."""
-        count, mean = self._impressions, self._mean
-        seen = np.maximum(self._square - mean * mean, 0.0)
-        return (_sum(count * seen) + 1) / (_sum(count * mean * (1 - mean)) + 1)
+def _dispersion(count: Floats, mean: Floats, square: Floats, zero: float) -> Floats:
+    if not np.count_nonzero(mean - square):
+        return _ones(mean.shape)
+    variance, largest = np.maximum(square - mean * mean, 0.0), mean * (1 - mean)
+    seen = np.divide(variance, largest, out=np.ones_like(mean), where=largest > variance)
+    # A few rewards say little about the size of the next, so assume the worst until there are more.
+    # At least `rewarded` of them were not 0.
+    signal = (mean - zero) ** 2
+    rewarded = count * np.maximum(signal / (signal + variance + 1e-24), signal + variance)
+    return np.asarray(seen + (1 - seen) / (1 + rewarded) ** 2)
 
 
-def _sum(values: Floats) -> Floats:
-    total: Floats = values.sum(-1, keepdims=True)
-    return total
+def row_sums(values: Floats | Bools) -> Floats:
+    """`values.sum(-1, keepdims=True)`, thrice as quick over short rows."""
+    sums: Floats = values.dot(_ones((values.shape[-1], 1)))
+    return sums
+
+
+@lru_cache(maxsize=128)
+def _ones(shape: tuple[int, ...]) -> Floats:
+    ones = np.ones(shape)
+    ones.flags.writeable = False
+    return ones

@@ -35,15 +35,7 @@ def moments(
     impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: RewardRange
 ) -> Moments:
     arms = Evidence.of(impressions, sums, squares, reward_range)
-    count, mean, variance = arms.impressions, arms.mean, arms.variance
-    largest = mean * (1 - mean)
-    seen = np.divide(variance, largest, out=np.ones_like(mean), where=largest > variance)
-    # A few rewards say little about the size of the next, so assume the worst until there are more.
-    # At least `rewarded` of them were not 0.
-    low, high = reward_range
-    signal = (mean + low / (high - low)) ** 2
-    rewarded = count * np.maximum(signal / (signal + variance + 1e-24), signal + variance)
-    return Moments(count, mean, variance, seen + (1 - seen) / (1 + rewarded) ** 2)
+    return Moments(arms.impressions, arms.mean, arms.variance, arms.dispersion)
 
 
 def mean_intervals(

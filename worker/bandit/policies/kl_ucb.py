@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from worker.bandit.evidence import TINY, Evidence, Floats
-from worker.bandit.policies.base import IndexPolicy
+from worker.bandit.policies.base import Field, IndexPolicy
 
 _NEWTON_STEPS = 3
 
@@ -14,8 +14,8 @@ class KlUcb(IndexPolicy):
 
     name = "kl-ucb"
 
-    def index(self, evidence: Evidence, pulls: Floats, total: Floats) -> Floats:
-        return kl_bound(evidence.mean, np.log(total) / pulls)
+    def index(self, evidence: Evidence, pulls: Floats, field: Field) -> Floats:
+        return kl_bound(evidence.mean, np.log(field.pulls) / pulls)
 
 
 def kl_bound(mean: Floats, divergence: Floats) -> Floats:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from worker.bandit.evidence import Bools, Evidence, Floats, Ints
 from worker.bandit.policies.base import SECOND_CHANCE, RandomPolicy
@@ -28,7 +29,7 @@ class Thompson(RandomPolicy):
         return chances
 
     def draw(self, evidence: Evidence, rng: np.random.Generator) -> Ints:
-        if evidence.pending.any():
+        if np.count_nonzero(evidence.pending):
             return super().draw(evidence, rng)
         hits = evidence.impressions * evidence.mean
         arms: Ints = rng.beta(1 + hits, 1 + evidence.impressions - hits).argmax(-1)
@@ -47,22 +48,23 @@ def chance_of_largest(a: Floats, b: Floats, allowed: Bools) -> Floats:
     low = lows.max(-1, keepdims=True)
     high = np.where(allowed, centre + reach, -np.inf).max(-1, keepdims=True)
     unit = np.where(lows == low, reach, 0.0).max(-1, keepdims=True)
-    grid = low + unit * np.expm1(np.multiply.outer(_GRID, np.log1p((high - low) / unit)))
+    grid = unit * np.expm1(np.multiply.outer(_GRID, np.log1p((high - low) / unit)))  # from `low`
 
     # Each distribution function on it: Paulson's (1942) cube-root normal form, then Page's (1977) logistic.
-    va, vb = 1 / (9 * a), 1 / (9 * b)
-    root = np.exp(grid / 3) * np.exp(centre / -3)
-    z = ((1 - vb) * root - (1 - va)).astype(np.float32)
-    z /= np.sqrt((vb * root * root + va).astype(np.float32))
-    z = z.clip(-8, 8)
-    surprise = np.log1p(np.exp(z * (-1.5976 - 0.070566 * z * z))) * allowed  # -ln F
+    va, vb = _single(1 / (9 * a)), _single(1 / (9 * b))
+    root = _single(np.exp(grid / 3)) * _single(np.exp((low - centre) / 3))
+    z = (((1 - vb) * root - (1 - va)) / np.sqrt(vb * root * root + va)).clip(-8, 8)
+    rise = np.log1p(np.exp(z * (-1.5976 - 0.070566 * z * z))) * _single(allowed)  # -ln F
 
     # The chance that the largest falls in each step goes to the arms by how far their ln F rises there.
-    surprise[:-1] -= surprise[1:]
-    rise = np.maximum(surprise, 0)
-    rises = rise.sum(-1, keepdims=True, dtype=np.float64)
+    rise[:-1] = np.abs(rise[:-1] - rise[1:])
+    rises = np.einsum("...k->...", rise)[..., None]
     above = rises[::-1].cumsum(0)[::-1] - rises
-    chances: Floats = (rise * (np.exp(-above) * -np.expm1(-rises) / (rises + 1e-300))).sum(0)
-    chances += 1e-30 * allowed
+    step = np.exp(-above) * -np.expm1(-rises) / (rises + 1e-30)
+    chances: Floats = np.einsum("g...,g...->...", rise, step) + 1e-30 * allowed
     chances /= chances.sum(-1, keepdims=True)
     return chances
+
+
+def _single(values: Floats | Bools) -> NDArray[np.float32]:
+    return values.astype(np.float32)  # ample for the work on the grid, and twice as quick

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from worker.bandit.evidence import Evidence, Floats
-from worker.bandit.policies.base import IndexPolicy, require_number
+from worker.bandit.policies.base import Field, IndexPolicy, require_number
 
 
 @dataclass(frozen=True)
@@ -16,5 +16,5 @@ class Ucb1(IndexPolicy):
     def __post_init__(self) -> None:
         require_number("c", self.c, 1e-9, 1000)
 
-    def index(self, evidence: Evidence, pulls: Floats, total: Floats) -> Floats:
-        return evidence.mean + np.sqrt(self.c * np.log(total) / pulls)
+    def index(self, evidence: Evidence, pulls: Floats, field: Field) -> Floats:
+        return evidence.mean + np.sqrt(self.c * np.log(field.pulls) / pulls)

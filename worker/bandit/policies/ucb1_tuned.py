@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from worker.bandit.evidence import Evidence, Floats
-from worker.bandit.policies.base import IndexPolicy
+from worker.bandit.policies.base import Field, IndexPolicy
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,6 @@ class Ucb1Tuned(IndexPolicy):
 
     name = "ucb1-tuned"
 
-    def index(self, evidence: Evidence, pulls: Floats, total: Floats) -> Floats:
-        doubt = np.log(total) / pulls
+    def index(self, evidence: Evidence, pulls: Floats, field: Field) -> Floats:
+        doubt = np.log(field.pulls) / pulls
         return evidence.mean + np.sqrt(doubt * np.minimum(0.25, evidence.variance + np.sqrt(2 * doubt)))

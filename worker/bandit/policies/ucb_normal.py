@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from worker.bandit.evidence import Evidence, Floats
-from worker.bandit.policies.base import IndexPolicy
+from worker.bandit.policies.base import Field, IndexPolicy
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class UcbNormal(IndexPolicy):
 
     name = "ucb-normal"
 
-    def index(self, evidence: Evidence, pulls: Floats, total: Floats) -> Floats:
+    def index(self, evidence: Evidence, pulls: Floats, field: Field) -> Floats:
         count = np.maximum(evidence.impressions, 2.0)
         variance = evidence.variance * count / (count - 1)
-        bound = evidence.mean + np.sqrt(16 * variance * np.log(np.maximum(total - 1, 1.0)) / pulls)
-        return np.where(pulls < 8 * np.log(total), np.inf, bound)
+        bound = evidence.mean + np.sqrt(16 * variance * np.log(np.maximum(field.pulls - 1, 1.0)) / pulls)
+        return np.where(pulls < 8 * np.log(field.pulls), np.inf, bound)

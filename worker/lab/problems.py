@@ -1,0 +1,83 @@
+"""What a simulation plays against."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from worker.bandit.evidence import Bools, Floats, RewardRange
+from worker.errors import UserError
+from worker.lab.tables import read_table
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One or more tests. An arm pays the top of `reward_range` with its chance, else the bottom."""
+
+    arms: list[str]
+    tests: list[Floats]
+    table: Bools | None = None  # what each arm pays in each round, in place of chance
+    reward_range: RewardRange = (0, 1)
+
+
+def from_means(text: str) -> Problem:
+    means = []
+    for word in text.strip().rstrip(",").split(","):
+        try:
+            means.append(float(word.strip().removesuffix("%")) / (100 if "%" in word else 1))
+        except ValueError:
+            means.append(np.nan)
+        if not 0 <= means[-1] <= 1:
+            raise UserError(f"--means: {word!r} is not a chance from 0 to 1. Write them like 0.3,0.7,0.5.")
+    return Problem([str(arm) for arm in range(len(means))], [np.array(means)])
+
+
+def from_table(path: Path) -> Problem:
+    """A row for each round and a 0/1 column for each arm."""
+    parts = []
+    for chunk in read_table(path):
+        columns = {arm: chunk.numbers(arm) for arm in chunk.columns}
+        for arm, paid in columns.items():
+            chunk.require(
+                (paid == 0) | (paid == 1), arm, "must be 0 or 1. Delete a column that is not an arm"
+            )
+        parts.append(np.column_stack(list(columns.values())) == 1)
+    table = np.concatenate(parts)
+    return Problem(list(columns), [table.mean(0)], table)
+
+
+def from_rates(path: Path) -> Problem:
+    """Rows of test, arm, impressions and clicks. Rows for the same arm of a test are added up."""
+    tests: dict[str, dict[str, Floats]] = {}
+    for chunk in read_table(path, ["arm", "impressions", "clicks"], optional=["test"]):
+        counts = np.column_stack([chunk.counts("impressions"), chunk.counts("clicks")])
+        chunk.require(counts[:, 1] <= counts[:, 0], "clicks", "must not exceed the impressions")
+        names = chunk.names("test") if "test" in chunk.columns else [""] * len(chunk)
+        for test, arm, row in zip(names, chunk.names("arm"), counts, strict=True):
+            arms = tests.setdefault(test, {})
+            arms[arm] = arms.get(arm, 0.0) + row
+    rates = []
+    for test, arms in tests.items():
+        for arm, (impressions, _) in arms.items():
+            if not impressions:
+                raise UserError(
+                    f"{path}: arm {arm!r} of test {test!r} has no impressions, so no rate. Delete its row."
+                )
+        rates.append(np.array([clicks / impressions for impressions, clicks in arms.values()]))
+    if len(tests) == 1:
+        return Problem(list(arms), rates)
+    # Names mean nothing across tests, so arms go by their rank in their own.
+    ranks = ["best", *(f"#{rank}" for rank in range(2, max(map(len, rates)) + 1))]
+    return Problem(ranks, [np.sort(test)[::-1] for test in rates])
+
+
+def from_report(report: Mapping[str, Any]) -> Problem:
+    """From a live experiment's estimates: the arms that have been shown."""
+    low, high = report.get("reward_range") or (0, 1)
+    shown = {arm: stats for arm, stats in report["stats"].items() if stats["impressions"]}
+    if not shown:
+        raise UserError(f"{report['name']!r} has no impressions yet, so nothing to imitate. Try --means.")
+    means = np.array([stats["reward_sum"] / stats["impressions"] for stats in shown.values()])
+    return Problem(list(shown), [np.clip((means - low) / (high - low), 0, 1)], reward_range=(low, high))
