@@ -80,8 +80,7 @@ def find_java() -> Path:
 def kafka_jars() -> Path:
     def resolve(folder: Path) -> None:
         path = f"{find_java().parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-        java_options = f"-XX:-UsePerfData {os.environ.get('MAVEN_OPTS', '')}"
-        env = os.environ | {"PATH": path, "JAVA_HOME": "", "MAVEN_OPTS": java_options}
+        env = os.environ | {"PATH": path, "JAVA_HOME": ""}
         command = [find_program("mvn", "maven"), "--batch-mode", "--quiet", "--file", folder / "pom.xml"]
         (folder / "pom.xml").write_text((resources.files(__package__) / "pom.xml").read_text())
         options = [f"-Dkafka.version={KAFKA_VERSION}", f"-Dmaven.repo.local={folder / 'downloads'}"]
