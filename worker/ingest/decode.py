@@ -124,7 +124,7 @@ class Decoder:
         for topic in {partition.topic for partition in batch.partitions}:
             of_topic = np.array([partition.topic == topic for partition in batch.partitions])
             rows = np.flatnonzero(of_topic[events["partition"]] & (events["kind"] != BAD))
-            kinds = self._kinds[topic]
+            kinds = self._kinds.get(topic, BAD)
             events["kind"][rows] = self._read_types(batch, rows, kinds) if isinstance(kinds, dict) else kinds
         cells = _Cells(batch)
         for kind, shape in self._shapes.items():
@@ -133,6 +133,12 @@ class Decoder:
         bad = list(batch.problems)
         events["kind"][bad], events["cell"][bad] = BAD, 0
         return batch
+
+    def decision_id(self, batch: Batch, row: int) -> str | int | None:
+        """A decoded event's id, of which the batch keeps only a hash."""
+        shape = self._shapes[batch.events["kind"][row]]
+        found: str | int | None = shape.getter("decision_id")(shape.decode(batch.values[row]))
+        return found
 
     def _read_types(self, batch: Batch, rows: Ints, kinds: dict[str, int]) -> Ints:
         words = list(map(self._type.getter("type"), _parse(batch, rows, self._type)))

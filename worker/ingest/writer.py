@@ -58,7 +58,7 @@ class ShardWriter:
     """Writes one batch to one shard. Events without an experiment are the first shard's to account for."""
 
     def __init__(self, catalog: Catalog, batch: Batch) -> None:
-        self._catalog, self._batch = catalog, batch
+        self.catalog, self._batch = catalog, batch
         shard = catalog.shard
         names = {cell.experiment for cell in batch.cells}
         owners = {name: shard_of(name, shard.of) if name else 0 for name in names}
@@ -76,7 +76,7 @@ class ShardWriter:
                 dead_letter(self._batch, new)
                 sent.update(new)
             # Every shard notes an event that could not be read: any may turn out to be its shard.
-            ledger = Ledger(self._catalog.shard, refused := places(self._batch, list(refusals)))
+            ledger = Ledger(self.catalog.shard, refused := places(self._batch, list(refusals)))
             for place in refused:
                 ledger[place] = True
             counters = Counter(f"rejected:{problem.code}" for problem in own.values())
@@ -87,7 +87,7 @@ class ShardWriter:
     def retry(self, rows: Ints) -> tuple[list[int], Refusals]:
         """Counts the rows that this shard once refused and now accepts. Returns those tried, and refused."""
         place_of = dict(zip(rows.tolist(), places(self._batch, rows.tolist()), strict=True))
-        ledger = Ledger(self._catalog.shard, list(place_of.values()))
+        ledger = Ledger(self.catalog.shard, list(place_of.values()))
         waiting = [row for row, place in place_of.items() if ledger[place]]
 
         def changes(refusals: Refusals) -> Changes:
@@ -103,11 +103,11 @@ class ShardWriter:
         unreadable = {row: batch.problems[row] for row in rows[kinds == BAD].tolist()}
         rows = rows[self._is_mine[cells] & (kinds <= REWARD)]
         while True:
-            wanted, out_of_range = judge(self._catalog, batch, rows)
+            wanted, out_of_range = judge(self.catalog, batch, rows)
             refusals = unreadable | out_of_range | capped
             wanted = wanted[~np.isin(wanted, list(capped))] if capped else wanted
             events = batch.events[wanted]
-            outcome = count(self._catalog, events, batch.cells, changes(refusals), time.time())
+            outcome = count(self.catalog, events, batch.cells, changes(refusals), time.time())
             if outcome.unsegmented:
                 log.warning("Counting events without their segment: --max-segments or --max-cells is reached")
             if outcome.done:
@@ -119,7 +119,7 @@ class ShardWriter:
                 if cap := outcome.capped.get(cell):
                     capped[row] = Problem(f"too_many_{cap}", _CAPS[cap])
             if not outcome.capped:
-                self._catalog.sync()
+                self.catalog.sync()
 
 
 def judge(catalog: Catalog, batch: Batch, rows: Ints) -> tuple[Ints, Refusals]:

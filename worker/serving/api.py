@@ -22,13 +22,14 @@ from worker.serving.snapshot import IDLE_INTERVAL, Snapshot
 from worker.telemetry.board import Slot
 
 T = TypeVar("T")
-JSON = ((b"content-type", b"application/json"),)
+Headers = tuple[tuple[bytes, bytes], ...]
+JSON: Headers = ((b"content-type", b"application/json"),)
 
 
 class Response(NamedTuple):
     status: int
     body: bytes
-    headers: tuple[tuple[bytes, bytes], ...] = JSON
+    headers: Headers = JSON
 
 
 class Call(NamedTuple):

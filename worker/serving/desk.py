@@ -3,19 +3,27 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from worker.bandit.choice import choose, choose_each
+from worker.bandit.choice import Rules, choose, choose_each
 from worker.bandit.evidence import Evidence, Floats, Ints
 from worker.bandit.pending import settle
+from worker.bandit.policies import build_policy
 from worker.serving.experiment import KEEP_SECONDS, Experiment
 from worker.store.selections import Selected
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 1024
+_UNIFORM = Rules(build_policy("epsilon-greedy", {"epsilon": 1.0}))
 Pick = tuple[str, float | None]  # an arm and its propensity
+
+
+def _picks(names: list[str], arms: Ints, chances: Floats | None) -> list[Pick]:
+    propensities = repeat(None) if chances is None else chances.tolist()
+    return list(zip(map(names.__getitem__, arms.tolist()), propensities, strict=False))
 
 
 class _View(NamedTuple):
@@ -84,40 +92,17 @@ class Desk:
             self.experiment.rules, evidence.take(candidates), self._block_size, self._rng, self._step
         )
         self._planned = candidates[columns]
-        self.block[:] = self._picks(
-            names, self._planned, chances if chances is None else chances[columns], len(candidates)
-        )[::-1]
+        self.block[:] = _picks(names, self._planned, chances if chances is None else chances[columns])[::-1]
 
-    def choose_each(self, candidates: Ints, held_out: list[int], k: int) -> list[Pick]:
-        """`k` picks for each row of candidates, flat. The rows `held_out` choose uniformly."""
+    def choose_each(self, candidates: Ints, is_held_out: bool, k: int) -> list[Pick]:
+        """`k` picks for each row of candidates, flat. The holdout chooses uniformly."""
         names, evidence = self._look()
-        arms, chances = choose_each(self.experiment.rules, evidence, candidates, self._rng, k, self._step)
-        allowed = candidates >= 0
-        if held_out:
-            order = (self._rng.random((len(held_out), allowed.shape[1])) - allowed[held_out]).argsort(-1)
-            arms[held_out] = np.take_along_axis(candidates[held_out], order[:, :k], -1)
+        rules = _UNIFORM if is_held_out else self.experiment.rules
+        arms, chances = choose_each(rules, evidence, candidates, self._rng, k, self._step)
         np.add.at(self._fresh, arms.ravel(), 1.0)
-        if chances is None and not held_out:
-            return self._picks(names, arms.ravel(), None, 0)
-        widths = np.repeat(allowed.sum(-1), k)
         if chances is not None:
-            return self._picks(
-                names,
-                arms.ravel(),
-                (chances * (candidates[:, None] == arms[..., None])).sum(-1).ravel(),
-                widths,
-            )
-        picks = self._picks(names, arms.ravel(), None, 0)
-        for at in (row * k + slot for row in held_out for slot in range(k)):
-            picks[at] = (picks[at][0], 1 / int(widths[at]))
-        return picks
-
-    def _picks(self, names: list[str], arms: Ints, chances: Floats | None, widths: Ints | int) -> list[Pick]:
-        if chances is None:
-            return [(names[arm], None) for arm in arms.tolist()]
-        holdout = self.experiment.holdout
-        propensities = (1 - holdout) * chances + holdout / widths
-        return list(zip(map(names.__getitem__, arms.tolist()), propensities.tolist(), strict=True))
+            chances = (chances * (candidates[:, None] == arms[..., None])).sum(-1).ravel()
+        return _picks(names, arms.ravel(), chances)
 
     def _look(self) -> tuple[list[str], Evidence]:
         """The evidence, with every selection so far among its pending pulls."""

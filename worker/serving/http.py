@@ -72,8 +72,8 @@ class App:
                 if not self._selecting:
                     raise not_ready()
                 selector, turn = self._selecting
-                asked, reply = reader.read(body), None
-                if type(asked) is list:
+                asked = reader.read(body)
+                if isinstance(asked, list):
                     replies = selector.answer(asked)
                     self._slot.count_failures(replies)
                     body = _encode(replies)

@@ -75,7 +75,12 @@ class Figures(NamedTuple):
         impressions, rewards, squares, selections = self.counts.T
         low, high = reward_range = self.record.reward_range
         record = (impressions, rewards, squares, reward_range)
-        chances, winner = judge(*record)
+        # A paused arm is out of the running, or it would block a verdict for ever.
+        running = np.flatnonzero([arm not in self.record.paused for arm in self.arms])
+        chances = np.zeros(len(self.arms))
+        chances[running], winner = judge(
+            impressions[running], rewards[running], squares[running], reward_range
+        )
         bounds = upper_bounds(self.policy, self.evidence, reward_range).tolist() if self.arms else []
         columns = (
             impressions.astype(np.int64).tolist(),
@@ -97,7 +102,7 @@ class Figures(NamedTuple):
             stats=dict(zip(self.arms, map(ArmStats, *columns), strict=True)),
             # Seeded alike everywhere, so that every process gives the same figures for the same counts.
             regret=Interval(*estimate_regret(*record, np.random.default_rng(0))),
-            verdict=Verdict(None if winner is None else self.arms[winner]),
+            verdict=Verdict(None if winner is None else self.arms[running[winner]]),
             lift=self._lift(),
         )
 

@@ -16,8 +16,8 @@ from worker.serving.experiment import Experiment
 from worker.serving.snapshot import Snapshot
 
 Reply = Answer | list[Answer] | Failure
-# A request that waits for its arm: its index, its candidates, its decision id, its segment, whether held out.
-_Row = tuple[int, Sequence[int], str, str | None, bool]
+# A request that waits for its arm: its index, its candidates, its decision id and its segment.
+_Row = tuple[int, Sequence[int], str, str | None]
 _CANDIDATES_AT_ONCE = 100_000
 _REMEMBERED = 50_000
 
@@ -32,7 +32,7 @@ class Selector:
     def answer(self, requests: Sequence[Request | Failure]) -> list[Reply]:
         """Most are answered from choices drawn ahead. The others are chosen for together, by desk."""
         replies: list[Any] = []
-        waiting: dict[tuple[Desk, int], list[_Row]] = defaultdict(list)
+        waiting: dict[tuple[Desk, int, bool], list[_Row]] = defaultdict(list)
         for request in requests:
             if isinstance(request, Failure):
                 replies.append(request)
@@ -50,8 +50,8 @@ class Selector:
                 )
                 if request.arms or request.k or is_held_out:
                     candidates = self._candidates(experiment, request, decision_id)
-                    waiting[desk, request.k].append(
-                        (len(replies), candidates, decision_id, segment, is_held_out)
+                    waiting[desk, request.k, is_held_out].append(
+                        (len(replies), candidates, decision_id, segment)
                     )
                     replies.append(None)
                     continue
@@ -64,11 +64,11 @@ class Selector:
                 replies.append(error.failure)
             except limits.LimitError as error:
                 replies.append(RefusalError("limit_exceeded", str(error)).failure)
-        for (desk, k), rows in waiting.items():
+        for (desk, k, is_held_out), rows in waiting.items():
             width = max([len(row[1]) for row in rows])
             size = max(_CANDIDATES_AT_ONCE // (width * (k or 1)), 1)
             for start in range(0, len(rows), size):
-                _choose(desk, k, width, rows[start : start + size], replies)
+                _choose(desk, k, is_held_out, width, rows[start : start + size], replies)
         return replies
 
     def _find_desk(self, request: Request) -> tuple[Desk, str | None]:
@@ -123,17 +123,15 @@ def _lot(experiment: Experiment, who: str) -> float:
     return xxh3_64_intdigest(f"{experiment.name}\n{who}".encode()) / 2**64
 
 
-def _choose(desk: Desk, k: int, width: int, rows: list[_Row], replies: list[Any]) -> None:
+def _choose(desk: Desk, k: int, is_held_out: bool, width: int, rows: list[_Row], replies: list[Any]) -> None:
     flat: list[int] = []
     padding = [-1] * width
     for row in rows:
         flat += row[1]
         flat += padding[len(row[1]) :]
-    held_out = [at for at, row in enumerate(rows) if row[4]]
-    picks = desk.choose_each(np.fromiter(flat, np.intp, len(flat)).reshape(-1, width), held_out, k or 1)
-    name = desk.experiment.name
-    for number, (at, _, decision_id, segment, is_held_out) in enumerate(rows):
-        group = HOLDOUT if is_held_out else None
+    picks = desk.choose_each(np.fromiter(flat, np.intp, len(flat)).reshape(-1, width), is_held_out, k or 1)
+    name, group = desk.experiment.name, HOLDOUT if is_held_out else None
+    for number, (at, _, decision_id, segment) in enumerate(rows):
         if k:
             slots = enumerate(picks[number * k : (number + 1) * k], 1)
             replies[at] = [

@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- Replaces an experiment's record (ARGV[2]) if nobody has changed it meanwhile.
--- It runs on a full Redis too: a pause cannot wait, and a purge makes room.
---#include writing
+-- It runs on a full Redis and during an export too: a pause cannot wait, and a purge makes room.
+--#include base
+if meta.format ~= FORMAT or meta.importing then return {'stale'} end
 if tonumber(call('HGET', shard.revisions, args.name) or 0) ~= args.expected then return {'stale'} end
 local record = ARGV[2]
 if args.purge_here then -- only here is it known exactly which records the purge takes away

@@ -1,0 +1,72 @@
+"""Dead letters that are still uncounted, and counting them once their cause is mended.
+
+A retry goes straight to the store. It writes nothing to the event topics, which others read too.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from worker.ingest.clocks import stamp
+from worker.ingest.dead_letters import Letter, read_letters
+from worker.ingest.decode import Decoder
+from worker.ingest.writer import Refusals, ShardWriter, chunks
+from worker.schema.batch import EVENT, Batch, Cell
+from worker.schema.requests import Problem
+from worker.store.ledger import Ledger
+from worker.store.shard import StaleError
+from worker.store.store import Store
+
+
+def outstanding(store: Store, reason: str | None) -> Iterator[list[Letter]]:
+    """One letter for each event that was refused and has not been counted since, in pages."""
+    seen: set[tuple[str, str, int]] = set()
+    for letters in read_letters(store.settings):
+        wanted = {(each.partition, each.place): each for each in letters if reason in (None, each.reason)}
+        ledgers = [Ledger(catalog.shard, list(wanted)) for catalog in store.catalogs]
+        page = []
+        for place, letter in wanted.items():
+            key = (letter.partition.key, letter.partition.topic_id, letter.place)
+            if key not in seen and any(ledger[place] for ledger in ledgers):
+                seen.add(key)
+                page.append(letter)
+        yield page
+
+
+def _batch(letters: list[Letter], topics: list[str]) -> Batch:
+    numbers = {partition: at for at, partition in enumerate({letter.partition for letter in letters})}
+    events = np.zeros(len(letters), EVENT)
+    events["partition"] = [numbers[letter.partition] for letter in letters]
+    events["place"] = [letter.place for letter in letters]
+    events["time"] = [letter.time for letter in letters]
+    problems = {
+        row: Problem(letter.reason, letter.message)
+        for row, letter in enumerate(letters)
+        if letter.is_cut or letter.reason in ("empty", "too_large") or letter.partition.topic not in topics
+    }
+    return Batch(list(numbers), events, [letter.value for letter in letters], [Cell()], problems)
+
+
+def retry(store: Store, reason: str | None) -> tuple[int, Counter[str]]:
+    """How many events now count, and how many are still refused for each reason."""
+    decoder, counted, still = Decoder(store.settings), 0, Counter[str]()
+    for letters in filter(None, outstanding(store, reason)):
+        batch = decoder.decode(_batch(letters, store.settings.event_topics))
+        stamp(batch, [int(time.time())] * len(batch.partitions), time.time())
+        writers = [ShardWriter(catalog, batch) for catalog in store.catalogs]
+        for rows in chunks(batch):
+            tried, refusals = set[int](), Refusals()
+            for writer in writers:
+                while True:
+                    try:
+                        waiting, refused = writer.retry(rows)
+                        break
+                    except StaleError:  # ingest, or another retry, has just changed the ledger
+                        writer.catalog.sync()
+                tried.update(waiting)
+                refusals |= refused
+            counted += len(tried) - len(refusals)
+            still.update(problem.code for problem in refusals.values())
+    return counted, still
