@@ -68,7 +68,8 @@ class ShardWriter:
         """Kafka has each dead letter before the offsets move past its event."""
         events, sent = self._batch.events, set[int]()
         mine = rows[self._is_mine[events["cell"][rows]]]
-        others = int((events["kind"][mine] == OTHER_TYPE).sum())
+        others, rewards = (int((events["kind"][mine] == kind).sum()) for kind in (OTHER_TYPE, REWARD))
+        read = {"events": len(mine), "rewards": rewards, "ignored": others}
 
         def changes(refusals: Refusals) -> Changes:
             own = {row: problem for row, problem in refusals.items() if self._is_mine[events["cell"][row]]}
@@ -80,7 +81,7 @@ class ShardWriter:
             for place in refused:
                 ledger[place] = True
             counters = Counter(f"rejected:{problem.code}" for problem in own.values())
-            return Changes(offsets, ledger.swaps(), {"events": len(mine), "ignored": others, **counters})
+            return Changes(offsets, ledger.swaps(), read | counters)
 
         self._count(rows, changes)
 

@@ -82,6 +82,7 @@ COUNTERS = {
     "events": _metric(
         "store", "events_read_total", "Events read from the event topics, whatever became of them."
     ),
+    "rewards": _metric("store", "rewards_read_total", "Reward events read, whatever became of them."),
     "ignored": _metric(
         "store", "events_ignored_total", "Events of a type that is neither impression nor reward."
     ),
