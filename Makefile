@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Most tests wait for a server rather than compute, so this may exceed the number of cores.
 JOBS ?= 3
 
-.PHONY: help demo test test-all lint bench soak
+.PHONY: help demo test test-all lint generate bench soak
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generate: $(VENV)/.dev ## Write the dashboards, alerts, chart schema and table of metrics anew
+	$(BIN)/python -m deploy.generate
 
 bench: $(VENV)/.dev ## Run the benchmarks; DATA=folder adds those on public data sets
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
