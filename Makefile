@@ -27,7 +27,7 @@ lint: $(VENV)/.dev ## Check style, types and the direction of imports
 generate: $(VENV)/.dev ## Write the dashboards, alerts, chart schema and table of metrics anew
 	$(BIN)/python -m deploy.generate
 
-bench: $(VENV)/.dev ## Run the benchmarks; DATA=folder adds those on public data sets
+bench: $(VENV)/.bench ## Run the benchmarks, or the parts in ARGS; DATA=folder adds those on public data sets
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 soak: $(VENV)/.dev ## Send millions of events through replicas under random faults
@@ -37,7 +37,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-# .demo and .dev record that the extra of that name is installed.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+# .demo, .dev and .bench record that the extra of that name is installed.
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[$*]"
 	@touch $@
