@@ -1,0 +1,71 @@
+"""Runs the benchmarks, and fails if a target is missed. Needs Linux, wrk and a quiet machine.
+
+Each part's method is at the top of its module. Figures gather in a JSON file, where a part that is run again
+replaces its own.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from benchmarks import ingest, latency, memory, selection
+from benchmarks.figures import Figure, show
+from benchmarks.plot import draw
+from benchmarks.rig import Bench
+
+TARGETS = {
+    "ingest": ingest.ingest,
+    "quix": ingest.quix,
+    "selection": selection.selection,
+    "backlog": latency.backlog,
+    "freshness": latency.freshness,
+    "memory": memory.memory,
+    "memory-large": memory.memory_large,
+}
+WIDE = {
+    "expiry": memory.expiry,
+}
+PROGRAMS = "statistics", "lab"  # these print their own results
+GROUPS = {"targets": [*TARGETS], "wide": [*WIDE]}
+PLOT = Path("docs/img/speed.png")
+
+
+def main() -> None:
+    parts = TARGETS | WIDE
+    known = [*parts, *PROGRAMS, *GROUPS]
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"{', '.join(known)}; all if none is named")
+    parser.add_argument("--data", type=Path, help="a folder of public data sets, for statistics and lab")
+    parser.add_argument("--quick", action="store_true", help="small sizes, one round, nothing saved")
+    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
+    parser.add_argument("--plot", action="store_true", help=f"draw {PLOT}, after the named parts only")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.names) - set(known):
+        parser.error(f"there is no part {min(unknown)}: choose from {', '.join(known)}")
+    names = [part for name in args.names for part in GROUPS.get(name, [name])]
+    stored = args.json.read_bytes() if args.json.exists() else b"{}"
+    saved, missed = msgspec.json.decode(stored, type=dict[str, list[Figure]]), []
+    with Bench(args.quick) as bench:
+        for name in names if names or args.plot else [*parts, *PROGRAMS]:
+            if name in PROGRAMS:
+                data = ["--data", args.data] if args.data else []
+                missed += [name] * bool(subprocess.call([sys.executable, "-m", f"benchmarks.{name}", *data]))
+                continue
+            began, figures = time.monotonic(), list(parts[name](bench))
+            show(f"{name} ({time.monotonic() - began:.0f} s)", figures)
+            missed += [name] * any(figure.missed for figure in figures)
+            if not args.quick:
+                saved[name] = figures
+                args.json.parent.mkdir(parents=True, exist_ok=True)
+                args.json.write_bytes(msgspec.json.format(msgspec.json.encode(saved)))
+    if args.plot:
+        draw([figure for name in TARGETS for figure in saved.get(name, [])], PLOT)
+    sys.exit(f"Targets were missed in: {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

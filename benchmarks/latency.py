@@ -1,0 +1,95 @@
+"""Two 99th percentiles, of a default worker that is free to use every core.
+
+backlog: one connection asks for 1,000 selections a second, first of an idle worker and then for as long as
+it drains 300,000 decisions of the same experiment. A request that an earlier one has delayed is timed from
+when it was due. The figure is the median of three such pairs.
+
+freshness: 200 times, after a random pause, a reward puts the other of two arms far ahead. The time runs from
+Kafka's acknowledgement to the first selection of that arm, asked for every 2 ms.
+"""
+
+import random
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.figures import Figure
+from benchmarks.rig import Bench, Rig
+from benchmarks.selection import prepare
+from benchmarks.traffic import Traffic
+from tests.support import Worker
+
+_BODY = b'{"experiment":"slot-0"}'
+_REQUEST = b"POST /v1/select HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (
+    len(_BODY),
+    _BODY,
+)
+
+
+def _select(connection: socket.socket) -> bytes:
+    """On a bare socket: an HTTP client would take longer than the worker does."""
+    connection.sendall(_REQUEST)
+    answer = b""
+    while not answer.endswith(b"}"):
+        answer += (more := connection.recv(4096))
+        assert more, "the worker has closed the connection"
+    assert answer.startswith(b"HTTP/1.1 200"), answer
+    return answer
+
+
+def _connect(worker: Worker) -> socket.socket:
+    return socket.create_connection((worker.http.base_url.host, worker.http.base_url.port))
+
+
+def p99_during(worker: Worker, job: Callable[[], object]) -> float:
+    """Milliseconds, of selections from the experiment `slot-0`."""
+    with _connect(worker) as connection, ThreadPoolExecutor() as pool:
+        running, due, times = pool.submit(job), time.perf_counter(), []
+        while not running.done():
+            began = due = due + 0.001
+            if (early := due - time.perf_counter()) > 0:
+                time.sleep(early)
+                began = due = time.perf_counter()
+            _select(connection)
+            times.append(time.perf_counter() - began)
+        running.result()
+    return 1000 * float(np.percentile(times, 99))
+
+
+def backlog(bench: Bench) -> Iterator[Figure]:
+    with Rig(bench) as rig:
+        prepare(rig, worker := rig.start(), ["slot-0"])
+
+        def draining(turn: int) -> float:
+            with rig.held_back() as writer:
+                rig.write(Traffic(bench.size(300_000), turn), writer)
+            return p99_during(worker, rig.wait)
+
+        p99 = bench.medians(idle=lambda _: p99_during(worker, lambda: time.sleep(3)), draining=draining)
+    yield Figure("selection p99 during a backlog", p99["draining"], "ms", "when idle", p99["idle"], most=2)
+
+
+def freshness(bench: Bench) -> Iterator[Figure]:
+    with Rig(bench) as rig:
+        worker, rng, times = rig.start(), random.Random(0), []
+        worker.declare("slot-0", arms := ["a", "b"])
+        events = [{"experiment": "slot-0", "arm": arm} for arm in arms]
+        rig.send("impressions", [event | {"event_count": 10**9} for event in events])
+        rig.wait(lambda: rig.counted() == 2)
+        with _connect(worker) as connection:
+            for turn in range(bench.size(200) + 1):
+                time.sleep(rng.uniform(0, 0.1))
+                rig.send(
+                    "rewards", events[turn % 2] | {"reward": 1, "event_count": 10**6 * (2 if turn else 1)}
+                )
+                acknowledged, wanted = time.perf_counter(), f'"arm":"{arms[turn % 2]}"'.encode()
+                while wanted not in _select(connection):
+                    assert time.perf_counter() < acknowledged + 30, "no selection knows of the reward"
+                    time.sleep(0.002)
+                times.append(1000 * (time.perf_counter() - acknowledged))
+    middle, high = np.percentile(times[1:], [50, 99]).tolist()  # the first only breaks the tie
+    yield Figure("reward to selection, p99", high, "ms", most=250)
+    yield Figure("reward to selection, median", middle, "ms")

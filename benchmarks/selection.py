@@ -1,0 +1,105 @@
+"""Selections a second on one core, beside a bare ASGI handler and FastAPI.
+
+wrk keeps 64 connections busy for 2 seconds, three times in turn for each; the figure is the median. The
+worker runs as by default, with both roles, and all its processes count. The experiment has 30 arms under
+UCB1, each with about 10,000 impressions at a click rate near 3%. "Other candidates" are 20,000 random sets
+of 10 of them, sent to the bare handler too. Any failed request fails the run.
+"""
+
+import json
+import random
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+
+from benchmarks.figures import Figure
+from benchmarks.rig import Bench, Rig, one_core, other_cores
+from benchmarks.traffic import names
+from tests.support import Worker, eventually
+from worker.sandbox.process import HOST, free_port
+
+RATE = "selections/CPU s"
+
+
+def history(arms: int) -> dict[str, tuple[int, int]]:
+    rng = random.Random(arms)
+    return {arm: (rng.randrange(8000, 12_000), rng.randrange(200, 400)) for arm in names("ad", arms)}
+
+
+def prepare(rig: Rig, worker: Worker, experiments: list[str], arms: int = 30, **definition: object) -> None:
+    """Declares the experiments, and gives their arms a history."""
+    for name in experiments:
+        worker.declare(name, names("ad", arms), **definition)
+    for column, topic in enumerate(("impressions", "rewards")):
+        events = [
+            {"experiment": name, "arm": arm, "event_count": counts[column], "reward": column}
+            for name in experiments
+            for arm, counts in history(arms).items()
+        ]
+        rig.send(topic, *(events[first : first + 1000] for first in range(0, len(events), 1000)))
+        rig.events += len(events)
+    rig.wait()
+    worker.experiment(experiments[-1])  # brings the snapshot up to date
+
+
+def with_candidates(experiment: str, arms: int = 30) -> list[dict]:
+    rng, all_arms = random.Random(0), names("ad", arms)
+    return [{"experiment": experiment, "arms": rng.sample(all_arms, min(arms, 10))} for _ in range(20_000)]
+
+
+def load(rig: Rig, url: str, bodies: list, seconds: int, path: str = "/v1/select") -> float:
+    """Calls a CPU second."""
+    if not shutil.which("wrk"):
+        raise SystemExit("This part needs wrk, which is not on PATH: apt install wrk")
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        answer = eventually(lambda: client.post(path, json=bodies[0]), ignoring=[httpx.ConnectError])
+    assert '"arm"' in answer.text, answer.text
+    assert '"error"' not in answer.text, answer.text
+    file = rig.processes[0].folder / "bodies"
+    file.write_text("\n".join(map(json.dumps, bodies)))
+    options = ["-t1", "-c64", f"-d{seconds}s", "--timeout=30s", "-s", Path(__file__).with_name("wrk.lua")]
+    before = rig.cpu()
+    with other_cores():
+        output = subprocess.check_output(["wrk", *options, url + path, "--", file], text=True)
+    answered, failed = map(int, output.split()[-2:])
+    assert not failed, output
+    return answered / (rig.cpu() - before)
+
+
+def selection(bench: Bench) -> Iterator[Figure]:
+    with ExitStack() as stack:
+        with one_core():
+            rigs = {name: stack.enter_context(Rig(bench)) for name in ("worker", "bare", "fastapi")}
+            worker = rigs["worker"].start()
+            urls = {"worker": worker.url}
+            for name in ("bare", "fastapi"):
+                rigs[name].start_peer("web", name, port := free_port())
+                urls[name] = f"http://{HOST}:{port}"
+        prepare(rigs["worker"], worker, ["home"])
+        rigs["fastapi"].redis.hset(
+            "home", mapping={arm: f"{n} {won}" for arm, (n, won) in history(30).items()}
+        )
+        plain, varied = [{"experiment": "home"}], with_candidates("home")
+
+        def trial(name: str, bodies: list):
+            return lambda _: load(rigs[name], urls[name], bodies, bench.size(2))
+
+        rates = bench.medians(
+            plain=trial("worker", plain),
+            bare=trial("bare", plain),
+            varied=trial("worker", varied),
+            bare_varied=trial("bare", varied),
+            arrays=trial("worker", [plain * 100]),
+            fastapi=trial("fastapi", plain),
+        )
+    one, bare = rates["plain"], "a bare ASGI handler"
+    yield Figure("selections", one, RATE, bare, rates["bare"], least=0.6)
+    yield Figure(
+        "selections, other candidates", rates["varied"], RATE, bare, rates["bare_varied"], least=0.55
+    )
+    yield Figure("selections", one, RATE, "FastAPI and a Redis read", rates["fastapi"], least=7)
+    yield Figure("selections in arrays of 100", 100 * rates["arrays"], RATE, "one a request", one, least=10)
