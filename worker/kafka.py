@@ -1,16 +1,18 @@
 """Kafka clients, set up for this job, and what they say of topics."""
 
 import functools
+import logging
 import ssl
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import structlog
-from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka import ConsumerRebalanceListener, KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka import errors as kafka_errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
 from kafka.protocol.consumer import IsolationLevel, OffsetSpec
@@ -48,7 +50,8 @@ def _tls(settings: Settings) -> ssl.SSLContext:
     return context
 
 
-def _common(settings: Settings) -> dict[str, Any]:
+def client_config(settings: Settings) -> dict[str, Any]:
+    """Raises UserError if the security settings do not fit together."""
     config: dict[str, Any] = {
         "bootstrap_servers": [server.strip() for server in settings.kafka.split(",")],
         "client_id": "bandit-worker",
@@ -76,20 +79,34 @@ def _common(settings: Settings) -> dict[str, Any]:
     return config
 
 
+def _note_cause(record: logging.LogRecord) -> bool:
+    """Why a connection failed (a certificate, a password) is only in the library's log, not in its error."""
+    if str(record.msg).startswith("Bootstrap connection"):
+        _last_cause.extend(each for each in record.args or () if isinstance(each, Exception))
+    return logging.getLogger("kafka").isEnabledFor(record.levelno)
+
+
+_last_cause: deque[Exception] = deque(maxlen=1)
+logging.getLogger("kafka.net.manager").setLevel(logging.WARNING)
+logging.getLogger("kafka.net.manager").addFilter(_note_cause)
+
+
 def _client(kind: Any, settings: Settings, **config: Any) -> Any:
     # A client that fails to connect leaves its I/O thread running, unless its transport is closed for it.
     transports = []
+    _last_cause.clear()
 
     def transport(**options: Any) -> Any:
         transports.append(kind.DEFAULT_CONFIG["kafka_client"](**options))
         return transports[-1]
 
     try:
-        return kind(**_common(settings) | config, kafka_client=transport)
+        return kind(**client_config(settings) | config, kafka_client=transport)
     except KafkaError as error:
         for each in transports:
             each.close()
-        raise UnavailableError(f"Kafka at {settings.kafka}: {error}") from error
+        cause = next(iter(_last_cause), error)
+        raise UnavailableError(f"Kafka at {settings.kafka}: {cause}") from error
 
 
 def admin(settings: Settings) -> Any:
@@ -213,6 +230,32 @@ class RebuildError(Exception):
     def __init__(self, message: str, is_fault: bool = False) -> None:
         super().__init__(message)
         self.is_fault = is_fault
+
+
+class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
+    """Sees a consumer through its group's rebalances. The two callbacks run on the consumer's I/O thread."""
+
+    def __init__(self, consumer: Any, topics: list[str]) -> None:
+        self.consumer, self.has_joined = consumer, False
+        self._joining_since: float | None = time.monotonic()
+        consumer.subscribe(topics, listener=self)
+
+    def on_partitions_revoked(self, revoked: Any) -> None:
+        self._joining_since = self._joining_since or time.monotonic()
+        # kafka-python forgets a rejoin that it began for new metadata, if a poll ends before the rejoin does.
+        self.consumer._coordinator.request_rejoin()
+
+    def on_partitions_assigned(self, assigned: Any) -> None:
+        self._joining_since, self.has_joined = None, True
+
+    def settle(self) -> bool:
+        """False while a rebalance goes on: then call again at once, and do nothing else.
+
+        kafka-python drops an assignment that comes while nobody waits for it, and has the group start over.
+        """
+        if self._joining_since and time.monotonic() - self._joining_since > STALL_SECONDS:
+            raise RebuildError("the consumer cannot join its group", is_fault=True)
+        return not self._joining_since or bool(self.consumer._coordinator.ensure_active_group(1000))
 
 
 def keep_running(

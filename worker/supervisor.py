@@ -19,6 +19,7 @@ from multiprocessing.process import BaseProcess
 
 import structlog
 
+from worker import kafka
 from worker.errors import UserError
 from worker.ingest import loop
 from worker.schema.definitions import read_definitions
@@ -33,7 +34,6 @@ Job = Callable[[Settings, Slot, threading.Event], None]
 _REFUSED = 78  # the exit code of a process that must not be started again (EX_CONFIG)
 _HUNG_SECONDS = 120
 _DRAIN_SECONDS = 20
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass
@@ -65,10 +65,14 @@ def _jobs(settings: Settings, listener: socket.socket) -> dict[str, Job]:
     return jobs
 
 
-def _live(settings: Settings, child: _Child, listener: socket.socket, lifeline: tuple[int, int]) -> None:
-    stop = threading.Event()
-    for number in _SIGNALS:
-        signal.signal(number, lambda *_: stop.set())
+def _live(
+    settings: Settings,
+    child: _Child,
+    listener: socket.socket,
+    lifeline: tuple[int, int],
+    stop: threading.Event,
+) -> None:
+    """The fork has given it a `stop` of its own, and the signal handlers that set it."""
     os.close(lifeline[1])
 
     def die_with_the_supervisor() -> None:
@@ -98,12 +102,13 @@ def _live(settings: Settings, child: _Child, listener: socket.socket, lifeline: 
 def serve(settings: Settings) -> None:
     # Faults in the settings are told now, once, and not by every process.
     Access(settings)
+    kafka.client_config(settings)
     read_mapping(settings.mapping)
     listener, lifeline, stop = _listen(settings), os.pipe(), threading.Event()
     jobs = _jobs(settings, listener)
     board = Board(len(jobs))
     children = [_Child(name, job, Slot(board, row)) for row, (name, job) in enumerate(jobs.items())]
-    for number in _SIGNALS:
+    for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     log.info("Starting", roles=",".join(sorted(settings.roles)), namespace=settings.namespace)
     try:
@@ -112,7 +117,7 @@ def serve(settings: Settings) -> None:
                 if _needs_start(child):
                     child.slot.beat()
                     child.process = multiprocessing.get_context("fork").Process(
-                        target=_live, args=(settings, child, listener, lifeline), name=child.name
+                        target=_live, args=(settings, child, listener, lifeline, stop), name=child.name
                     )
                     child.process.start()
                     child.started_at = time.monotonic()
@@ -132,7 +137,7 @@ def _needs_start(child: _Child) -> bool:
             return False
         log.error("A process has died or hung; starting another", name=child.name, exit_code=process.exitcode)
         child.slot["process_restarts"] += 1
-        child.process = None
+        child.slot["serving"], child.process = False, None
     return time.monotonic() - child.started_at > 1  # one that dies at once must not spin
 
 

@@ -51,6 +51,9 @@ class Pace:
         self._progress: dict[Partition, tuple[int, float]] = {}
         self.has_backlog = False
 
+    def excuse(self, partition: Partition) -> None:
+        del self._progress[partition]
+
     def look(
         self, positions: dict[str, Position], ends: dict[Partition, int], now: float
     ) -> tuple[set[Partition], dict[Partition, int]]:

@@ -77,7 +77,7 @@ class Ingest:
 
     @property
     def has_joined(self) -> bool:
-        return self._source.has_joined
+        return self._source.membership.has_joined
 
     def try_step(self) -> bool:
         """False while Redis cannot count. After any doubt, reading resumes from where Redis stands."""
@@ -87,21 +87,25 @@ class Ingest:
             self._source.drift()
             if not isinstance(error, StaleError):
                 log.warning("Ingest is waiting", cause=str(error))
-                time.sleep(0.25)
+                self._source.poll(0.25)  # reads nothing, but keeps this consumer in its group
                 return False
             log.info("Resuming from where Redis stands")
         return True
 
     def _step(self) -> None:
+        if not self._source.membership.settle():
+            return
+        if self._source.adrift.is_set():
+            self._resume()
         started = time.monotonic()
         is_tick = started >= self._next_tick
         if is_tick:
             self._next_tick = started + _TICK
             self._look_at_kafka()
-        is_busy = self._upkeep.has_work or self._pace.has_backlog or self._source.adrift.is_set()
+        is_busy = self._upkeep.has_work or self._pace.has_backlog
         records = self._source.poll(0.02 if is_busy else self._next_tick - started)
         if self._source.adrift.is_set():
-            return self._resume()
+            return
         if records or (is_tick and self._source.mine):
             batch = self._decoder.decode(split(records))
             self._count(batch, self._targets(records, self._source.mine if is_tick else list(records)))
@@ -112,10 +116,10 @@ class Ingest:
         self._upkeep.step(self._source.mine, is_tick)
         if records and not is_busy:
             time.sleep(max(started + _SHORTEST_STEP - time.monotonic(), 0))
-        return None
 
     def _resume(self) -> None:
-        mine, source = self._source.take_assignment(), self._source
+        source = self._source
+        mine, truncated = source.take_assignment(), source.take_truncated()
         start_time = self._store.catalogs[0].start_time(self._store.settings.start_from)
         if self._store.id != self._store_id:
             raise RebuildError("the store has a new id")
@@ -123,7 +127,7 @@ class Ingest:
         starts = source.starts(start_time, beginnings)
         source.confirm_topics()
         for offsets in self._offsets:
-            offsets.resume(starts, beginnings, source.truncated)
+            offsets.resume(starts, beginnings, truncated)
         source.seek({partition: self._position(partition).offset for partition in mine})
         self._clocks, self._pace = Clocks(), Pace(self._store.settings.attribution_window, time.monotonic())
         self._next_tick = 0.0
@@ -178,3 +182,4 @@ class Ingest:
         for partition, end in self._topics.readable_ends(still).items():
             if still[partition] < end:
                 raise RebuildError(f"{partition.key} has lag and makes no progress", is_fault=True)
+            self._pace.excuse(partition)  # it waits for a transaction to end

@@ -1,5 +1,6 @@
 """Where reading stands. Redis's offsets decide; Kafka's committed ones are only for lag tools."""
 
+import math
 import time
 
 import numpy as np
@@ -42,7 +43,8 @@ class Offsets:
                     "Kafka no longer holds unread records; reading on", partition=partition.key, skipped=gap
                 )
                 position, skipped = position._replace(place=beginning << INDEX_BITS), skipped + gap
-            elif position.offset > ends.get(partition, position.offset):
+            # If another consumer has moved the position meanwhile, it has seen a later end than this one.
+            elif position == known.get(partition.key) and position.offset > ends.get(partition, math.inf):
                 log.error("Kafka has lost records that were counted; reading on", partition=partition.key)
                 position = position._replace(
                     place=ends[partition] << INDEX_BITS, rewinds=position.rewinds + 1

@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from kafka import ConsumerRebalanceListener, OffsetAndMetadata
+from kafka import OffsetAndMetadata
 from kafka.errors import LogTruncationError, OffsetOutOfRangeError
 
 from worker import kafka
@@ -13,21 +13,22 @@ from worker.schema.batch import Partition
 from worker.settings import Settings
 
 
-class _Listener(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Runs on the consumer's I/O thread, so it only stops the reading and says so."""
+class _Membership(kafka.Membership):
+    """Reads nothing of a new assignment until Redis has said where from."""
 
-    def __init__(self, consumer: Any, adrift: threading.Event) -> None:
-        self._consumer, self._adrift = consumer, adrift
-        self.has_joined = False
+    def __init__(self, consumer: Any, topics: list[str], adrift: threading.Event) -> None:
+        self._adrift = adrift
+        super().__init__(consumer, topics)
 
     def on_partitions_revoked(self, revoked: Any) -> None:
+        super().on_partitions_revoked(revoked)
         self._adrift.set()
 
     def on_partitions_assigned(self, assigned: Any) -> None:
-        self._consumer.pause(*assigned)
+        super().on_partitions_assigned(assigned)
+        self.consumer.pause(*assigned)
         for address in assigned:
-            self._consumer.seek(address, 0)  # or the consumer would ask Kafka where to resume
-        self.has_joined = True
+            self.consumer.seek(address, 0)  # or the consumer would ask Kafka where to resume
         self._adrift.set()
 
 
@@ -47,27 +48,22 @@ class Source:
         stack.callback(kafka.close, self._consumer)
         # Set while the consumer's positions are not Redis's. What it reads meanwhile is thrown away.
         self.adrift = threading.Event()
-        self._listener = _Listener(self._consumer, self.adrift)
-        self._consumer.subscribe(
-            sorted({partition.topic for partition in partitions}), listener=self._listener
+        self.membership = _Membership(
+            self._consumer, sorted({each.topic for each in partitions}), self.adrift
         )
         self.mine: list[Partition] = []
         # The new ends of partitions whose tail Kafka has lost.
-        self.truncated: dict[Partition, int] = {}
-
-    @property
-    def has_joined(self) -> bool:
-        return self._listener.has_joined
+        self._truncated: dict[Partition, int] = {}
 
     def poll(self, timeout: float) -> dict[Partition, list[Any]]:
         try:
             records = self._consumer.poll(timeout_ms=timeout * 1000)
         except (OffsetOutOfRangeError, LogTruncationError) as error:
             self.confirm_topics()
-            self.truncated = self._topics.ends(self.mine)
+            self._truncated = self._topics.ends(self.mine)
             for address, diverges in getattr(error, "divergent_offsets", {}).items():
                 if diverges:
-                    self.truncated[self._by_address[address]] = diverges.offset
+                    self._truncated[self._by_address[address]] = diverges.offset
             self.drift()
             return {}
         if not records or self.adrift.is_set():
@@ -92,6 +88,11 @@ class Source:
         self.mine = sorted(self._by_address[address] for address in assigned)
         return self.mine
 
+    def take_truncated(self) -> dict[Partition, int]:
+        """Once only: those ends are soon out of date, and going back to one would count events again."""
+        truncated, self._truncated = self._truncated, {}
+        return truncated
+
     def starts(self, moment: float, beginnings: dict[Partition, int]) -> dict[Partition, int]:
         """Each partition's first offset from that time on."""
         if not moment or not self.mine:
@@ -103,7 +104,6 @@ class Source:
     def seek(self, offsets: dict[Partition, int]) -> None:
         for partition, offset in offsets.items():
             self._consumer.seek(address_of(partition), offset)
-        self.truncated = {}
         self.hold_back(set())
 
     def hold_back(self, ahead: set[Partition]) -> None:

@@ -19,7 +19,8 @@ from worker.telemetry.board import Slot
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
     # A scrape is rendered in a thread. It must give way to requests sooner than Python's 5 ms.
     sys.setswitchinterval(0.0005)
-    uvloop.run(main)
+    # Not `uvloop.run`: after a failure it would wait for threads that never end, and the process live on.
+    uvloop.new_event_loop().run_until_complete(main)
 
 
 async def first_snapshot(

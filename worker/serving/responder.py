@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import msgspec
-from kafka.errors import CommitFailedError, MessageSizeTooLargeError, RebalanceInProgressError
+from kafka.errors import MessageSizeTooLargeError
 from xxhash import xxh3_128_hexdigest
 
 from worker import kafka
@@ -72,10 +72,12 @@ def _respond(
             kafka.close, consumer := kafka.consumer(settings, group_id=settings.namespace, **options)
         )
         stack.callback(kafka.close, producer := kafka.producer(settings))
-        consumer.subscribe([requests_topic])
+        membership = kafka.Membership(consumer, [requests_topic])
         checked_at = progress_at = time.monotonic()
         while not stop.is_set():
             slot.beat()
+            if not membership.settle():
+                continue
             if records := [record for some in consumer.poll(timeout_ms=500).values() for record in some]:
                 fresh = [
                     record for record in records if record.timestamp / 1000 >= time.time() - _OLDEST_SECONDS
@@ -94,7 +96,7 @@ def _respond(
                     progress_at = checked_at
                 elif checked_at - progress_at > kafka.STALL_SECONDS:
                     raise RebuildError(f"{requests_topic} has lag and makes no progress", is_fault=True)
-        with suppress(CommitFailedError, RebalanceInProgressError):
+        with suppress(kafka.KafkaError):
             consumer.commit(timeout_ms=2000)
 
 

@@ -69,7 +69,7 @@ class Follower:
                 if not meta:
                     return self._hear_news()
             positions = {key: Position.parse(text) for key, text in offsets.items()}
-            self.is_rebuilding = self._is_behind(meta, positions)
+            self.is_rebuilding = self._is_behind(meta, positions) or (self.is_rebuilding and self._owes_cut())
             if self.is_rebuilding:
                 return self._start_over()
             same_life = meta["born"] == self.standing.meta.get("born")
@@ -99,6 +99,11 @@ class Follower:
             if is_read and now.place < seen.place and now.rewinds <= seen.rewinds:
                 return True
         return False
+
+    def _owes_cut(self) -> bool:
+        """A cut that was put back, and that ingest has not yet made again."""
+        shard = self.catalog.shard
+        return bool(shard.call("zcount", shard.keys["due"], 0, 0))
 
     def _needs_hours(self, name: str) -> bool:
         definition = self.catalog[name].definition

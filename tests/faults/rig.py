@@ -1,0 +1,164 @@
+"""Traffic whose right counts are known, and the checks that a store and a worker have exactly those."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+from msgspec.json import encode
+from redis import Redis
+
+from tests.support import eventually, model
+from worker.errors import UnavailableError
+from worker.store.connection import connect
+from worker.store.rows import Rows
+from worker.store.shard import Shard
+from worker.store.store import stored_shards
+
+EXPERIMENTS = ("home", "cart", "mail", "feed")
+
+
+class Feed:
+    """Sends the model's traffic to a site, and remembers what it must count for."""
+
+    def __init__(self, site, experiments=EXPERIMENTS):
+        self.site, self.experiments = site, experiments
+        self.counts, self.events, self._seed = {}, 0, 0
+
+    def traffic(self, decisions, **shape):
+        self._seed += 1
+        return model.traffic(decisions, self._seed, self.experiments, **shape)
+
+    def send(self, decisions=500, **shape):
+        traffic = self.traffic(decisions, **shape)
+        self.expect(traffic)
+        self.write(traffic)
+
+    def expect(self, traffic):
+        """All of a decision's events must be in one call."""
+        self.events += len(traffic)
+        for cell, (shown, paid) in model.expected(traffic, self.site.settings.attribution_window).items():
+            before = self.counts.get(cell, (0, 0))
+            self.counts[cell] = (before[0] + shown, before[1] + paid)
+
+    def write(self, traffic, partitions=4):
+        """A record for each event, dealt over the partitions."""
+        names = {topic: self.site.topic(topic) for topic in ("impressions", "rewards")}
+        sent = [
+            self.site.producer.send(names[topic], encode(event), None, None, n % partitions, round(at * 1000))
+            for n, (topic, at, event) in enumerate(traffic)
+        ]
+        self.site.producer.flush()
+        for future in sent:
+            future.get()
+
+    @contextlib.contextmanager
+    def flowing(self):
+        """Traffic comes without a break, from before the block until after it."""
+        stop = threading.Event()
+
+        def flow():
+            while not stop.wait(0.05):
+                self.send(20)
+
+        self.send()
+        with ThreadPoolExecutor(1) as pool:
+            flowing = pool.submit(flow)
+            try:
+                yield
+            finally:
+                stop.set()
+            flowing.result()
+        self.send()
+
+    def check(self, *workers, timeout=60):
+        """Redis has read every event once and has each cell's counts, and so says each worker."""
+        __tracebackhide__ = True
+        wanted = {cell: sums for cell, sums in self.counts.items() if any(sums)}
+
+        def is_stored():
+            with opened(self.site) as shards:
+                assert counter(shards, "events") == self.events
+                assert stored_counts(shards) == wanted
+            return True
+
+        def is_served(worker):
+            for name in {cell[0] for cell in wanted}:
+                for segment in ({}, {"segment": "de"}):
+                    served = {arm: sums for arm, sums in worker.counts(name, **segment).items() if any(sums)}
+                    assert served == model.by_arm(wanted, name, **segment)
+            return True
+
+        eventually(is_stored, ignoring=[UnavailableError], timeout=timeout)
+        for worker in workers:
+            eventually(lambda worker=worker: is_served(worker), ignoring=[httpx.TransportError])
+
+    def wait_for_progress(self, timeout=60):
+        """Until more events are counted than when this began."""
+        before = read_counter(self.site, "events")
+        eventually(lambda: read_counter(self.site, "events") > before, timeout=timeout)
+
+
+@contextlib.contextmanager
+def opened(site):
+    """The shards of the site's store, to be read."""
+    settings = site.settings
+    with contextlib.closing(connect(settings)) as client:
+        shards = stored_shards(client, settings) or 0
+        yield [Shard(client, settings, index, shards) for index in range(shards)]
+
+
+def counter(shards, name):
+    return sum(int(shard.read("counters").get(name, 0)) for shard in shards)
+
+
+def read_counter(site, name):
+    def read():
+        with opened(site) as shards:
+            return [counter(shards, name)]
+
+    return eventually(read, ignoring=[UnavailableError])[0]
+
+
+def stored_counts(shards):
+    """`{(experiment, arm, segment, group): (impressions, reward_sum)}`, as the model has them."""
+    counts = {}
+    for shard in shards:
+        for name in map(bytes.decode, shard.call("zrange", shard.keys["changed"], 0, -1)):
+            rows = Rows.of([shard.call("hgetall", shard.keys.of_experiment(name)["rows"])])
+            names, (cells, _, totals) = rows.names(), rows.numbers(b"t")
+            for cell, (shown, paid, _) in zip(cells.tolist(), totals.tolist(), strict=True):
+                if shown or paid:
+                    counts[name, *names[cell]] = (shown, paid)
+    return counts
+
+
+def command(server, *words):
+    with Redis.from_url(server.url, protocol=2, decode_responses=True) as client:
+        return client.execute_command(*words)
+
+
+def metric(worker, name, **labels):
+    return worker.metrics().total(f"bandit_{name}", **labels)
+
+
+def wait_for_metric(worker, name, value, **labels):
+    __tracebackhide__ = True
+    eventually(lambda: metric(worker, name, **labels), value, ignoring=[httpx.TransportError])
+
+
+def members(site):
+    """How many partitions each member of ingest's group has, once the group has settled."""
+    with opened(site) as shards:
+        assert shards
+        group = f"{site.settings.namespace}.{shards[0].read('meta')['id']}"
+    found = site.admin.describe_groups([group])[group]
+    assert found["group_state"] in ("Stable", "Empty")
+    assignments = (member["member_assignment"]["assigned_partitions"] for member in found["members"])
+    return sorted(sum(len(topic["partitions"]) for topic in topics) for topics in assignments)
+
+
+def children(worker):
+    """The ids of the worker's processes."""
+    return [child.pid for child in psutil.Process(worker.child.pid).children()]

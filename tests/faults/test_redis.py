@@ -1,0 +1,184 @@
+"""One Redis server that loses replies, refuses writes, restarts, or loses data."""
+
+import itertools
+import shutil
+import time
+from datetime import UTC, datetime
+
+import pytest
+from redis import Redis as Client
+
+from tests.faults.proxy import Proxy
+from tests.faults.rig import command, metric, read_counter, wait_for_metric
+from tests.support import eventually, model
+from worker.sandbox.process import HOST, free_port
+from worker.store.scripts import script
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_call_whose_reply_is_lost_counts_once(make_feed, own, redis, shards):
+    proxy = own(Proxy(redis.port))
+    feed = make_feed(redis=redis.url, shards=shards)
+    worker = feed.site.serve(redis=f"redis://{HOST}:{proxy.port}")
+    fates = {
+        script("count")[0].encode(): itertools.cycle([None] * 9 + ["lose reply", None, "lose reply"]),
+        script("flush")[0].encode(): itertools.cycle(["lose reply", None]),
+    }
+    proxy.fate = lambda request: next((next(fates[sha]) for sha in fates if sha in request), None)
+    selections = 0
+    with feed.flowing():
+        while proxy.lost_replies < 30:
+            selections += len(worker.select_many(7, "home", arms=["a", "b"]))
+            feed.wait_for_progress()
+    feed.check(worker)
+    wait_for_metric(worker, "selections_total", selections)
+
+
+def test_a_call_that_reaches_redis_twice_counts_once(make_feed, own, redis):
+    proxy, calls = own(Proxy(redis.port)), []
+    feed = make_feed(redis=redis.url)
+    worker = feed.site.serve(redis=f"redis://{HOST}:{proxy.port}")
+    proxy.fate = lambda request: calls.append(request) if script("count")[0].encode() in request else None
+    for _ in range(3):
+        feed.send(30)  # few enough for a call to come in one piece
+        feed.check()
+    with Client.from_url(redis.url, protocol=2) as client:
+        connection = client.connection_pool.get_connection()
+        for call in list(calls):
+            connection.send_packed_command([call])
+            connection.read_response()
+    assert calls
+    feed.check(worker)
+
+
+def test_flushed_scripts_are_no_error(make_feed, redis):
+    feed = make_feed(redis=redis.url)
+    worker = feed.site.serve()
+    with feed.flowing():
+        for _ in range(5):
+            command(redis, "SCRIPT", "FLUSH")
+            feed.wait_for_progress()
+    feed.check(worker)
+    assert '"warning"' not in worker.log
+    assert '"error"' not in worker.log
+
+
+OUTAGES = {
+    "killed": (lambda redis: redis.kill(), lambda redis: redis.start()),
+    "frozen": (lambda redis: redis.freeze(), lambda redis: redis.thaw()),
+    "full": (
+        lambda redis: command(redis, "CONFIG", "SET", "maxmemory", 1),
+        lambda redis: command(redis, "CONFIG", "SET", "maxmemory", 0),
+    ),
+    "read-only": (
+        lambda redis: command(redis, "REPLICAOF", HOST, redis.port),  # of itself, so no data ever comes
+        lambda redis: command(redis, "REPLICAOF", "NO", "ONE"),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("outage", "seconds"),
+    [*((name, 0) for name in OUTAGES), pytest.param("full", 70, marks=pytest.mark.slow)],
+)
+def test_while_redis_cannot_write_selection_goes_on_and_ingest_waits(make_feed, redis, outage, seconds):
+    feed, (harm, mend) = make_feed(redis=redis.url), OUTAGES[outage]
+    worker = feed.site.serve()
+    worker.declare("home", "abcde")
+    with feed.flowing():
+        feed.wait_for_progress()
+        harm(redis)
+        wait_for_metric(worker, "ingest_blocked", 1)
+        selections, until = len(worker.select_many(50, "home")), time.monotonic() + seconds
+        eventually(lambda: metric(worker, "consumer_lag_records") and time.monotonic() > until, timeout=120)
+        mend(redis)
+    feed.check(worker)
+    for name, value in dict(selections_total=selections, ingest_blocked=0, consumer_lag_records=0).items():
+        wait_for_metric(worker, name, value)
+
+
+def empty(redis):
+    return lambda: command(redis, "FLUSHALL")
+
+
+def roll_back(redis):
+    """Returns what takes Redis back to how it is now, as a restart from an older backup does."""
+    data, backup = redis.folder / "appendonlydir", redis.folder / "backup"
+    redis.stop()
+    shutil.copytree(data, backup)
+    redis.start()
+
+    def restore():
+        redis.kill()
+        shutil.rmtree(data)
+        backup.rename(data)
+        redis.start()
+
+    return restore
+
+
+@pytest.mark.parametrize(("loss", "shards"), [(empty, 1), (empty, 3), (roll_back, 1), (roll_back, 3)])
+def test_what_redis_loses_is_put_back_and_the_last_snapshot_serves_meanwhile(make_feed, redis, loss, shards):
+    feed = make_feed(redis=redis.url, shards=shards)
+    site, hour = feed.site, (time.time() // 3600 - 5) * 3600
+    selector, ingest = site.serve(roles="select"), site.serve(roles="ingest")
+    selector.declare("home", "abcde")
+    feed.write(bad_hour := model.traffic(200, "bad hour", ["home"], start=hour + 600, span=600))
+    feed.events += len(bad_hour)
+    feed.send()
+    eventually(lambda: read_counter(site, "events"), feed.events)
+    lose = loss(redis)
+
+    span = [datetime.fromtimestamp(moment, UTC).isoformat() for moment in (hour, hour + 3600)]
+    site.run("cut", "home", "--from", span[0], "--to", span[1], "--yes")
+    feed.send()
+    feed.check(selector)
+    selector.call("DELETE", "/v1/experiments/cart", purge="true")
+    feed.counts = {cell: sums for cell, sums in feed.counts.items() if cell[0] != "cart"}
+    selector.declare("home", "ab", policy="thompson")
+    selector.call("POST", "/v1/experiments/home/arms/a/pause")
+    feed.send()
+    feed.check(selector)
+    impressions = metric(selector, "impressions_total")
+
+    ingest.stop()
+    lose()
+    wait_for_metric(selector, "store_rebuilding", 1)
+    assert {answer["arm"] for answer in selector.select_many(50, "home")} == {"b"}
+    assert metric(selector, "impressions_total") == impressions
+    ingest.start()  # it remembers nothing
+
+    exported = set()
+
+    def is_rebuilt():
+        exported.add((scrape := selector.metrics()).total("bandit_impressions_total"))
+        return not scrape.total("bandit_store_rebuilding")
+
+    eventually(is_rebuilt)
+    assert exported == {impressions}
+    feed.send()
+    feed.check(selector, ingest.wait_ready())
+    home = ingest.experiment("home")
+    assert (home["arms"], home["paused"], home["policy"]) == (["a", "b"], ["a"], "thompson")
+
+
+@pytest.mark.parametrize("loss", [empty, roll_back])
+def test_a_running_ingest_reads_again_what_redis_loses(make_feed, redis, loss):
+    feed = make_feed(redis=redis.url)
+    worker = feed.site.serve()
+    with feed.flowing():
+        feed.wait_for_progress()
+        lose = loss(redis)
+        feed.wait_for_progress()
+        lose()
+    feed.check(worker)
+    command(redis, "FLUSHALL")  # with no traffic to show it
+    feed.check(worker)
+
+
+def test_a_redis_that_may_evict_keys_is_refused(make_site, redis):
+    command(redis, "CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    done = make_site(redis=redis.url).run("serve", check=False, listen=f"{HOST}:{free_port()}")
+    assert done.returncode == 1
+    assert "noeviction" in done.stderr
+    assert command(redis, "DBSIZE") == 0
