@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from worker.cli.options import with_settings
+from worker.cli.output import print_table, printable
 from worker.errors import UserError
 from worker.settings import Settings
 
@@ -80,6 +81,8 @@ def command(
     policies = [(label, _policy(label)) for label in labels]
     draw = _plotter(plot) if plot else None
     problem = _problem(settings, **sources)
+    for note in problem.notes:
+        click.echo(note, err=True)
     rows = _MOST if problem.table is None else len(problem.table)
     if rounds and rounds > rows:
         raise UserError(f"--rounds is {rounds:,}, but the table has only {rows:,} rows. Leave it out.")
@@ -91,9 +94,9 @@ def command(
         secrets.randbelow(1_000_000) if seed is None else seed,
     )
     for label, policy in policies if trace else ():
-        click.echo(f"{label}, arms {', '.join(problem.arms)}", err=as_json)
+        click.echo(printable(f"{label}, arms {', '.join(problem.arms)}"), err=as_json)
         for line in lines(policy, problem, plan):
-            click.echo(line, err=as_json)
+            click.echo(printable(line), err=as_json)
         click.echo(err=as_json)
     outcomes = _run(policies, problem, plan)
     (_print_json if as_json else _print_table)(problem, plan, outcomes)
@@ -169,20 +172,13 @@ def _print_json(problem: "Problem", plan: "Plan", outcomes: list[tuple[str, "Out
 
 
 def _print_table(problem: "Problem", plan: "Plan", outcomes: list[tuple[str, "Outcome"]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headers = "regret", "standard error", "reward", "on the best arm"
-    table = Table(
-        "policy", *(Column(header, justify="right") for header in headers), box=None, pad_edge=False
-    )
-    tests, best = len(problem.tests), problem.tests[0].argmax()
+    tests, best, rows = len(problem.tests), problem.tests[0].argmax(), []
     for label, outcome in outcomes:
         error = f"{outcome.regret_se[-1]:,.1f}" if plan.runs * tests > 1 else "-"
         share = outcome.pulls[best] / plan.rounds
-        table.add_row(label, f"{outcome.regret[-1]:,.1f}", error, f"{outcome.reward:,.1f}", f"{share:.1%}")
+        rows.append((label, f"{outcome.regret[-1]:,.1f}", error, f"{outcome.reward:,.1f}", f"{share:.1%}"))
     what = f"{tests:,} tests" if tests > 1 else f"{len(problem.arms):,} arms, the best {problem.arms[best]!r}"
     click.echo(
         f"{what}; rounds {plan.rounds:,}, runs {plan.runs:,}, batch {plan.batch:,}, seed {plan.seed}\n"
     )
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    print_table(("policy", "regret", "standard error", "reward", "on the best arm"), rows, range(1, 5))

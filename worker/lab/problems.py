@@ -1,6 +1,8 @@
 """What a simulation plays against."""
 
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,9 @@ import numpy as np
 
 from worker.bandit.evidence import Bools, Floats, RewardRange
 from worker.errors import UserError
-from worker.lab.tables import read_table
+from worker.lab.tables import Chunk, read_table
+
+_BINARY = re.compile(r"\s*([01]([.,]0*)?|true|false|yes|no)\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Problem:
     tests: list[Floats]
     table: Bools | None = None  # what each arm pays in each round, in place of chance
     reward_range: RewardRange = (0, 1)
+    notes: Sequence[str] = ()  # what the user should know about how it was read
 
 
 def from_means(text: str) -> Problem:
@@ -35,17 +40,35 @@ def from_means(text: str) -> Problem:
 
 
 def from_table(path: Path) -> Problem:
-    """A row for each round and a 0/1 column for each arm."""
-    parts = []
-    for chunk in read_table(path):
-        columns = {arm: chunk.numbers(arm) for arm in chunk.columns}
-        for arm, paid in columns.items():
-            chunk.require(
-                (paid == 0) | (paid == 1), arm, "must be 0 or 1. Delete a column that is not an arm"
-            )
-        parts.append(np.column_stack(list(columns.values())) == 1)
+    """A row for each round and a 0/1 column for each arm. Other columns, such as a date, are left out."""
+    chunks = read_table(path)
+    first = next(chunks)
+    arms = [column for column in first.columns if _is_arm(first, column)]
+    if not arms:
+        raise UserError(f"{path} has no column of 0s and 1s. For impressions and clicks, use --rates.")
+    parts = [
+        np.column_stack([_paid(chunk, arm) for arm in arms]) for chunk in itertools.chain([first], chunks)
+    ]
     table = np.concatenate(parts)
-    return Problem(list(columns), [table.mean(0)], table)
+    notes = [
+        f"Column {name!r} is left out: it is not 0s and 1s." for name in first.columns if name not in arms
+    ]
+    return Problem(arms, [table.mean(0)], table, notes=notes)
+
+
+def _paid(chunk: Chunk, arm: str) -> Bools:
+    values = chunk.numbers(arm)
+    chunk.require((values == 0) | (values == 1), arm, "must be 0 or 1")
+    return np.asarray(values == 1)
+
+
+def _is_arm(chunk: Chunk, column: str) -> bool:
+    """An arm with a few bad cells is still an arm, so that they are refused."""
+    try:
+        _paid(chunk, column)
+    except UserError:
+        return 2 * sum(bool(_BINARY.fullmatch(cell)) for cell in chunk.cells[column]) > len(chunk)
+    return True
 
 
 def from_rates(path: Path) -> Problem:
@@ -80,4 +103,9 @@ def from_report(report: Mapping[str, Any]) -> Problem:
     if not shown:
         raise UserError(f"{report['name']!r} has no impressions yet, so nothing to imitate. Try --means.")
     means = np.array([stats["reward_sum"] / stats["impressions"] for stats in shown.values()])
-    return Problem(list(shown), [np.clip((means - low) / (high - low), 0, 1)], reward_range=(low, high))
+    notes = [
+        f"Arm {arm!r} is left out: it has no impressions." for arm in report["stats"] if arm not in shown
+    ]
+    if (low, high) != (0, 1):
+        notes.append(f"Each reward is taken to be {low:g} or {high:g}, which is noisier than real ones.")
+    return Problem(list(shown), [np.clip((means - low) / (high - low), 0, 1)], None, (low, high), notes)

@@ -29,7 +29,7 @@ def spread(policy: Policy, evidence: Evidence, size: int, rng: Generator) -> Flo
     pulls = evidence.impressions + evidence.pending
     total = row_sums(pulls) + size / 2
     field = Field(total, width)
-    middles, lengths = _streaks(size, 1.6 if total.min() > 5 * size else 1.05)
+    middles, lengths = _streaks(size, 1.6 if total.min() > 30 * size else 1.05)
     table = policy.priority(evidence, pulls, field, middles.reshape(-1, *[1] * pulls.ndim))
     table = np.moveaxis(table, 0, -2).reshape(-1, len(lengths) * width)
     order = np.argsort(-table)[:, :size]

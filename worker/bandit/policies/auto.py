@@ -27,7 +27,9 @@ class Auto(IndexPolicy):
         typical, count, dispersion = evidence.everyone.typical, evidence.impressions, evidence.dispersion
         prior = dispersion * (_PRIOR_CLICKS * (1 - typical) / typical)
         # Overdue pulls count as misses, or an arm that is never shown would stay typical for ever.
-        mean = (count * evidence.mean + prior * typical) / (count + evidence.overdue + prior)
+        if np.count_nonzero(overdue := evidence.overdue):
+            overdue = overdue * (pulls > count)  # but not in its second chance
+        mean = (count * evidence.mean + prior * typical) / (count + overdue + prior)
         neglect = np.log1p(np.maximum(field.pulls / pulls - 1, 0.0) / field.arms)
         bonus = np.sqrt(_EXPLORATION * dispersion * neglect / (2 * pulls + prior))
         return np.asarray(np.arcsin(np.sqrt(mean)) + bonus)

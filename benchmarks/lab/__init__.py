@@ -1,0 +1,1 @@
+"""The policies against known figures, and against other simulators."""
