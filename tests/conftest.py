@@ -5,6 +5,7 @@ A test that harms a server starts its own `Kafka()` or `Redis()` and passes it t
 
 import contextlib
 import functools
+import secrets
 
 import pytest
 
@@ -75,3 +76,20 @@ def settings(site):
 def worker(site):
     """A ready worker with the default settings."""
     return site.serve()
+
+
+@pytest.fixture(scope="session")
+def shared_site(kafka_address, redis_url):
+    with Site(kafka_address, redis_url) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def shared(shared_site):
+    """A worker for tests that keep to an experiment of their own, `name`, and so need not start one."""
+    return shared_site.serve()
+
+
+@pytest.fixture
+def name():
+    return f"e{secrets.token_hex(4)}"

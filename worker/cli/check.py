@@ -105,7 +105,7 @@ def command(settings: Settings) -> None:
     }
     colours, faults = {"ok": "green", "note": "yellow", "MEND": "red"}, 0
     for check, advice in checks.items():
-        findings = []
+        findings: list[tuple[str, str]] = []
         try:
             findings.extend(check(settings))
         except UserError as error:

@@ -11,6 +11,6 @@ from worker.store.transfer import export_store
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @with_settings("store")
 def command(settings: Settings, file: Path) -> None:
-    """Write definitions, counts, join state and offsets to FILE. Ingest waits meanwhile; selection goes on."""
+    """Write definitions, counts, join state and offsets to FILE. Ingest waits; selection goes on."""
     experiments = export_store(settings, file)
     click.echo(f"Wrote {file}: {file.stat().st_size:,} bytes, experiments: {experiments:,}")

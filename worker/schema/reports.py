@@ -54,7 +54,7 @@ class Described(Struct):
     arms: list[str]
     paused: list[str]
     policy: str | dict[str, Any]
-    reward_range: tuple[float, float]
+    reward_range: tuple[float, ...]
     holdout: float
     min_share: float
     max_share: float
@@ -69,7 +69,7 @@ class Summary(Described):
 class Report(Summary):
     segment: str | None
     segments: list[str]
-    cuts: list[tuple[int, int]]
+    cuts: list[tuple[int, ...]]
     stats: dict[str, ArmStats]
     regret: Interval
     verdict: Verdict

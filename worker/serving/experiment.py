@@ -37,7 +37,8 @@ class Experiment:
         self.paused = {tally.arms.add(arm) for arm in sorted(record.paused)}
         self.candidate_list = [at for at in declared if at not in self.paused]
         self.candidates: Ints = np.array(self.candidate_list, np.intp)
-        self._learnt_at = -np.inf
+        # The delay and the pooling are learnt again when they are old, or the totals have moved by 2%.
+        self._learnt_at, self._learnt_from = -np.inf, np.zeros(3)
         self._delay: Delay | None = None
         self._pooling: Pooling | None = None
         self.changed()
@@ -68,10 +69,14 @@ class Experiment:
     def _effective_counts(self) -> tuple[Floats, Floats]:
         """By cell and by arm, after the correction for late rewards and forgetting."""
         now, tally = self._clock(), self.tally
-        if abs(now - self._learnt_at) > KEEP_SECONDS:
+        totals = tally.totals.sum(0) if self._effective is None else self._learnt_from
+        if (
+            abs(now - self._learnt_at) > KEEP_SECONDS
+            or (abs(totals - self._learnt_from) > abs(totals) / 50).any()
+        ):
             has_delay = tally.delays[1:].any()
             self._delay = learn_delay(tally.delays, tally.totals, tally.buckets, now) if has_delay else None
-            self._learnt_at, self._pooling, self._effective = now, None, None
+            self._learnt_at, self._learnt_from, self._pooling, self._effective = now, totals, None, None
         if self._effective is None or len(self._effective[1]) != len(tally.arms):
             by_cell = tally.totals
             if self._delay or self._half_life:

@@ -86,7 +86,7 @@ def _frames(store: Store) -> Iterator[_Header | _Page | _End]:
 def export_store(settings: Settings, path: Path) -> int:
     """Returns how many experiments it wrote. The file appears whole or not at all."""
     store, partial = Store(settings, create=False), path.with_name(f".{path.name}.partial")
-    experiments = set()
+    experiments: set[bytes] = set()
     try:
         with gzip.open(partial, "wb", compresslevel=1) as file:
             file.write(_MAGIC)

@@ -1,0 +1,46 @@
+import json
+import time
+
+from kafka import OffsetAndMetadata, TopicPartition
+
+from tests.support import eventually
+from worker.bandit.policies import POLICIES
+
+
+def decisions(site, count):
+    found = eventually(lambda: (records := site.read("decisions")) and len(records) >= count and records)
+    return sorted(found, key=lambda record: (record.key, record.offset))
+
+
+def test_requests_are_answered_with_their_key_and_headers(site, worker):
+    for policy in POLICIES:
+        worker.declare(policy, "abc", policy=policy)
+    eventually(lambda: worker.metrics().total("bandit_kafka_up"), 1)
+    site.send("requests", {"experiment": "ucb1"}, key=b"0", at=time.time() - 120)
+    site.send("requests", {"experiment": "auto", "segment": "de"}, key=b"1", headers=[("trace", b"\xff1")])
+    site.send(
+        "requests", [*({"experiment": policy} for policy in POLICIES), {"experiment": "none"}], key=b"2"
+    )
+    site.send("requests", {"experiment": "thompson", "k": 3}, key=b"3")
+    site.send("requests", b"rubbish", key=b"4")
+    records = decisions(site, 4)
+    one, many, ranking, bad = (json.loads(record.value) for record in records)
+    assert (records[0].key, records[0].headers, one["segment"]) == (b"1", [("trace", b"\xff1")], "de")
+    assert [each.get("experiment") for each in many] == [*POLICIES, None]
+    assert len({each["decision_id"] for each in many[:-1] + ranking}) == len(POLICIES) + 3
+    assert sorted(each["arm"] for each in ranking) == ["a", "b", "c"]
+    assert (many[-1]["error"]["code"], bad["error"]["code"]) == ("not_found", "bad_request")
+    eventually(lambda: worker.metrics().total("bandit_requests_expired_total"), 1)
+    eventually(lambda: worker.metrics().total("bandit_selections_total"), len(POLICIES) + 4)
+
+
+def test_a_request_delivered_twice_gets_the_same_decision_id(site):
+    worker = site.serve(roles="select")
+    (sent,) = site.send("requests", {"experiment": "home", "arms": ["a"]}, key=b"k")
+    decisions(site, 1)
+    worker.stop()
+    rewound = {TopicPartition(sent.topic, sent.partition): OffsetAndMetadata(0, "", -1)}
+    site.admin.alter_group_offsets(site.settings.namespace, rewound)
+    site.serve(roles="select")
+    first, second = decisions(site, 2)
+    assert first.value == second.value
