@@ -7,13 +7,14 @@ from typing import Literal
 from prometheus_client import Metric as Family
 from prometheus_client.samples import Sample
 
+Kind = Literal["counter", "gauge", "histogram", "untyped"]
 Series = tuple[tuple[str, ...], float]  # label values, and the value
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    kind: Literal["counter", "gauge", "histogram"]
+    kind: Kind
     # "store": every replica gives the same value, so take the `max`. "replica": each gives its own.
     scope: Literal["store", "replica"]
     labels: tuple[str, ...]
@@ -31,7 +32,8 @@ CATALOGUE: list[Metric] = []
 
 
 def _metric(scope: Literal["store", "replica"], name: str, help: str, *labels: str) -> Metric:
-    kind: Literal["counter", "gauge", "histogram"] = "gauge"
+    # Prometheus keeps `_sum` for histograms and summaries: its linter refuses a gauge of that name.
+    kind: Kind = "untyped" if name.endswith("_sum") else "gauge"
     if name.endswith(("_total", "_duration_seconds")):
         kind = "counter" if name.endswith("_total") else "histogram"
     CATALOGUE.append(metric := Metric(f"bandit_{name}", kind, scope, labels, help))
