@@ -47,7 +47,7 @@ def dashboard() -> Dashboard:
         ).text_mode(BigValueTextMode.NAME),
         figure(
             "Most likely best",
-            "The leading arm's chance of being best. It passes 95% by luck now and then: wait for the verdict.",
+            "The leading arm's chance of being best. It can pass 95% by luck: wait for the verdict.",
             "percentunit",
             {"{{arm}}": f"topk(1, {_by_arm('chance_best')})"},
         ).text_mode(BigValueTextMode.VALUE_AND_NAME),
