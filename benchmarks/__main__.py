@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import ingest, latency, memory, selection
+from benchmarks import commands, ingest, latency, memory, selection, wide_ingest, wide_serving
 from benchmarks.figures import Figure, show
 from benchmarks.plot import draw
 from benchmarks.rig import Bench
@@ -28,6 +28,11 @@ TARGETS = {
 }
 WIDE = {
     "expiry": memory.expiry,
+    "shapes": wide_ingest.shapes,
+    "features": wide_serving.features,
+    "large": wide_serving.large,
+    "start-up": commands.start_up,
+    "growth": commands.growth,
 }
 PROGRAMS = "statistics", "lab"  # these print their own results
 GROUPS = {"targets": [*TARGETS], "wide": [*WIDE]}

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from confluent_kafka import Consumer, TopicPartition
-
 from benchmarks.figures import Figure
 from benchmarks.rig import Bench, Rig, one_core, other_cores
 from benchmarks.traffic import Traffic
@@ -23,19 +21,10 @@ RATE = "events/CPU s"
 
 
 class PeerRig(Rig):
-    def __init__(self, bench: Bench) -> None:
-        super().__init__(bench)
-        config = {"bootstrap.servers": self.settings.kafka, "group.id": self.settings.namespace}
-        self._group = self.enter_context(Consumer(config | {"isolation.level": "read_uncommitted"}))
-
     def has_read_all(self) -> bool:
-        topics = self.settings.event_topics
-        places = [TopicPartition(topic, number) for topic in topics for number in range(self.partitions)]
+        ends = self.ends("impressions", "rewards")
         # The last offset is the transaction's marker.
-        return all(
-            max(place.offset, 0) >= self._group.get_watermark_offsets(place)[1] - 1
-            for place in self._group.committed(places)
-        )
+        return all(max(place.offset, 0) >= ends[place] - 1 for place in self.onlooker.committed([*ends]))
 
 
 def _quix_python() -> Path:
@@ -70,9 +59,8 @@ def _rates(bench: Bench, arrays: dict[str, int], peers: dict[str, object]) -> di
         rates = bench.medians(**{name: lambda turn, name=name: drain(name, size, turn) for name in rigs})
         for name in rigs.keys() - {"reader"}:
             rigs[name].check_counts()
-        print(
-            f"Redis's part of the CPU: {', '.join(f'{n} {r.cpu(slice(1)):.2f} s' for n, r in rigs.items())}"
-        )
+        shares = (f"{name} {rig.cpu(slice(1)) / rig.events * 1e6:.1f}" for name, rig in rigs.items())
+        print(f"Redis's own CPU, in µs an event: {', '.join(shares)}")
         return rates
 
 

@@ -80,6 +80,7 @@ class Rig(Site):
         self.redis = self.enter_context(redis.Redis.from_url(server.url, decode_responses=True))
         self._raw_redis = self.enter_context(redis.Redis.from_url(server.url))
         self.keys, self.partitions = Keys(self.settings.namespace, 0), partitions
+        self.folder = server.folder
         self.events, self.expected = 0, Counts()
         self._longest = 0, "none over 1 ms"
         for topic in _TOPICS:
@@ -91,14 +92,16 @@ class Rig(Site):
 
     def start_peer(self, module: str, *args: object, python: object = sys.executable) -> Process:
         command = [python, "-m", f"benchmarks.peers.{module}", *args]
-        env = self.env() | {"SCRATCH": str(self.processes[0].folder)}
+        env = self.env() | {"SCRATCH": str(self.folder)}
         self.processes.append(peer := self.enter_context(Process(module, command, "ready", env)))
         return peer
 
     def cpu(self, processes: slice = slice(None)) -> float:
         """Seconds so far. Redis is the first process."""
         roots = [psutil.Process(each.child.pid) for each in self.processes[processes]]
-        return sum(sum(each.cpu_times()[:2]) for root in roots for each in (root, *root.children(True)))
+        pids = [each.pid for root in roots for each in (root, *root.children(recursive=True))]
+        # The clock that clock_getcpuclockid(3) names: /proc counts only in hundredths.
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[confluent_kafka.Producer]:
@@ -126,6 +129,17 @@ class Rig(Site):
         self.events += traffic.events
         self.expected.update(traffic.counts)
 
+    @functools.cached_property
+    def onlooker(self) -> confluent_kafka.Consumer:
+        """Reads nothing. It can ask for the offsets of a peer, whose group is the namespace."""
+        config = {"bootstrap.servers": self.settings.kafka, "group.id": self.settings.namespace}
+        return self.enter_context(confluent_kafka.Consumer(config | {"isolation.level": "read_uncommitted"}))
+
+    def ends(self, *topics: str) -> dict[confluent_kafka.TopicPartition, int]:
+        numbers = range(self.partitions)
+        places = [confluent_kafka.TopicPartition(self.topic(topic), n) for topic in topics for n in numbers]
+        return {place: self.onlooker.get_watermark_offsets(place)[1] for place in places}
+
     def counted(self) -> int:
         return int(self.redis.hget(self.keys["counters"], "events") or 0)
 
@@ -146,7 +160,7 @@ class Rig(Site):
             self.write(traffic, writer)
             before = self.cpu()
         self.wait()
-        return traffic.events / max(self.cpu() - before, 0.01)
+        return traffic.events / (self.cpu() - before)
 
     def check_counts(self) -> None:
         def wrong() -> int:

@@ -59,7 +59,7 @@ def load(rig: Rig, url: str, bodies: list, seconds: int, path: str = "/v1/select
         answer = eventually(lambda: client.post(path, json=bodies[0]), ignoring=[httpx.ConnectError])
     assert '"arm"' in answer.text, answer.text
     assert '"error"' not in answer.text, answer.text
-    file = rig.processes[0].folder / "bodies"
+    file = rig.folder / "bodies"
     file.write_text("\n".join(map(json.dumps, bodies)))
     options = ["-t1", "-c64", f"-d{seconds}s", "--timeout=30s", "-s", Path(__file__).with_name("wrk.lua")]
     before = rig.cpu()
