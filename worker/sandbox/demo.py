@@ -31,7 +31,8 @@ class Demo:
     def run(self, rate: int, duration: float | None, seed: int | None) -> None:
         self._wait(lambda: self._client.call("GET", "/readyz"))
         settings = self._settings
-        producer = kafka.producer(settings)
+        # Few batches: with many small ones, readers of the in-memory broker fall behind.
+        producer = kafka.producer(settings, linger_ms=100)
         try:
             ads = AdServer(
                 self._client, lambda topic, event: producer.send(settings.topic(topic), event), seed
