@@ -5,7 +5,6 @@ import logging
 import ssl
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -81,12 +80,14 @@ def client_config(settings: Settings) -> dict[str, Any]:
 
 def _note_cause(record: logging.LogRecord) -> bool:
     """Why a connection failed (a certificate, a password) is only in the library's log, not in its error."""
-    if str(record.msg).startswith("Bootstrap connection"):
-        _last_cause.extend(each for each in record.args or () if isinstance(each, Exception))
+    if (
+        str(record.msg).startswith("Bootstrap connection") and not _causes
+    ):  # the last try only runs out of time
+        _causes.extend(each for each in record.args or () if isinstance(each, Exception))
     return logging.getLogger("kafka").isEnabledFor(record.levelno)
 
 
-_last_cause: deque[Exception] = deque(maxlen=1)
+_causes: list[Exception] = []
 logging.getLogger("kafka.net.manager").setLevel(logging.WARNING)
 logging.getLogger("kafka.net.manager").addFilter(_note_cause)
 
@@ -94,7 +95,7 @@ logging.getLogger("kafka.net.manager").addFilter(_note_cause)
 def _client(kind: Any, settings: Settings, **config: Any) -> Any:
     # A client that fails to connect leaves its I/O thread running, unless its transport is closed for it.
     transports = []
-    _last_cause.clear()
+    _causes.clear()
 
     def transport(**options: Any) -> Any:
         transports.append(kind.DEFAULT_CONFIG["kafka_client"](**options))
@@ -105,7 +106,8 @@ def _client(kind: Any, settings: Settings, **config: Any) -> Any:
     except KafkaError as error:
         for each in transports:
             each.close()
-        cause = next(iter(_last_cause), error)
+        if "disconnected" in (cause := str(next(iter(_causes), error))):
+            cause += " (a broker hangs up on a wrong password, certificate or --kafka-security-protocol)"
         raise UnavailableError(f"Kafka at {settings.kafka}: {cause}") from error
 
 

@@ -8,6 +8,12 @@ from tests.faults.rig import Feed  # noqa: E402
 from worker.sandbox.servers import Redis  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def _quiet_clients(caplog):
+    """The tests' own clients complain without end of a broker that is down."""
+    caplog.set_level("CRITICAL", "kafka")
+
+
 @pytest.fixture
 def own():
     """`own(server)` starts a server that this test may harm."""

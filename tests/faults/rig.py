@@ -1,12 +1,17 @@
 """Traffic whose right counts are known, and the checks that a store and a worker have exactly those."""
 
 import contextlib
+import functools
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
-from msgspec.json import encode
+from confluent_kafka import Producer
+from kafka.errors import KafkaError
+from msgspec.json import decode, encode
 from redis import Redis
 
 from tests.support import eventually, model
@@ -17,14 +22,15 @@ from worker.store.shard import Shard
 from worker.store.store import stored_shards
 
 EXPERIMENTS = ("home", "cart", "mail", "feed")
+MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
 
 
 class Feed:
     """Sends the model's traffic to a site, and remembers what it must count for."""
 
-    def __init__(self, site, experiments=EXPERIMENTS):
+    def __init__(self, site, experiments=EXPERIMENTS, seed=0):
         self.site, self.experiments = site, experiments
-        self.counts, self.events, self._seed = {}, 0, 0
+        self.counts, self.events, self._seed = {}, 0, seed << 32
 
     def traffic(self, decisions, **shape):
         self._seed += 1
@@ -42,16 +48,25 @@ class Feed:
             before = self.counts.get(cell, (0, 0))
             self.counts[cell] = (before[0] + shown, before[1] + paid)
 
+    @functools.cached_property
+    def producer(self):
+        """Idempotent, so it writes each record once. Delete it after a topic has changed."""
+        config = {"bootstrap.servers": self.site.options["kafka"], "enable.idempotence": True, "log_level": 0}
+        return Producer(config | {"queue.buffering.max.messages": 0, "reconnect.backoff.max.ms": 200})
+
     def write(self, traffic, partitions=4):
         """A record for each event, dealt over the partitions."""
-        names = {topic: self.site.topic(topic) for topic in ("impressions", "rewards")}
-        sent = [
-            self.site.producer.send(names[topic], encode(event), None, None, n % partitions, round(at * 1000))
-            for n, (topic, at, event) in enumerate(traffic)
-        ]
-        self.site.producer.flush()
-        for future in sent:
-            future.get()
+        names, errors = {topic: self.site.topic(topic) for topic in ("impressions", "rewards")}, set()
+        for number, (topic, at, event) in enumerate(traffic):
+            self.producer.produce(
+                names[topic],
+                encode(event),
+                partition=number % partitions,
+                timestamp=round(at * 1000),
+                on_delivery=lambda error, _: errors.add(error and str(error)),
+            )
+        assert self.producer.flush(120) == 0
+        assert errors <= {None}
 
     @contextlib.contextmanager
     def flowing(self):
@@ -139,6 +154,19 @@ def command(server, *words):
         return client.execute_command(*words)
 
 
+def ask(site, name):
+    """Waits for a request on the topic to be answered."""
+    site.send("requests", {"experiment": "home", "arms": ["a"], "decision_id": name})
+    eventually(lambda: name in [decode(record.value)["decision_id"] for record in site.read("decisions")])
+
+
+def documented_redis_user(namespace, password, on_cluster=False):
+    """The words of the manual's ACL SETUSER, from the user's name on."""
+    rules = re.search(r"ACL SETUSER (.*)", MANUAL)[1].replace("~bandit:", f"~{namespace}:")
+    more = re.search(r"On a Cluster add `(.*?)`", MANUAL)[1] if on_cluster else ""
+    return f"{rules.replace('PASSWORD', password)} {more}".split()
+
+
 def metric(worker, name, **labels):
     return worker.metrics().total(f"bandit_{name}", **labels)
 
@@ -153,12 +181,16 @@ def members(site):
     with opened(site) as shards:
         assert shards
         group = f"{site.settings.namespace}.{shards[0].read('meta')['id']}"
-    found = site.admin.describe_groups([group])[group]
+    found = eventually(lambda: site.admin.describe_groups([group])[group], ignoring=[KafkaError])
     assert found["group_state"] in ("Stable", "Empty")
     assignments = (member["member_assignment"]["assigned_partitions"] for member in found["members"])
     return sorted(sum(len(topic["partitions"]) for topic in topics) for topics in assignments)
 
 
 def children(worker):
-    """The ids of the worker's processes."""
-    return [child.pid for child in psutil.Process(worker.child.pid).children()]
+    """The worker's living processes."""
+    found = []
+    for child in psutil.Process(worker.child.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] if child.status() != psutil.STATUS_ZOMBIE else []
+    return found

@@ -1,6 +1,7 @@
 """Counts depend on the records' timestamps, and join state is freed by them."""
 
 import time
+from collections import defaultdict
 from datetime import UTC, datetime
 
 import pytest
@@ -13,12 +14,19 @@ HOUR, DAY = 3600, 86400
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_days_backlog_joins_as_live_traffic_would_in_bounded_memory(make_feed, replicas):
-    feed, decisions = make_feed(roles="ingest", attribution_window="30m"), 200_000
-    site, start = feed.site, time.time() - DAY
-    feed.expect(
-        traffic := feed.traffic(decisions, start=start, span=DAY - HOUR, delay=1900)
-    )  # some come too late
-    feed.write(traffic)
+    feed = make_feed(roles="ingest", attribution_window="30m")
+    site, records = feed.site, defaultdict(list)
+    # Some rewards come too late. A record holds a minute's events, so that few records hold many.
+    traffic = feed.traffic(200_000, start=time.time() - DAY, span=DAY - HOUR, delay=1900)
+    feed.expect(traffic := [sent._replace(at=sent.at // 60 * 60) for sent in traffic])
+    for topic, at, event in traffic:
+        records[topic, at].append(event)
+    feed.write(((topic, at, events) for (topic, at), events in records.items()), partitions=3)
+    # One partition is slow to read, and join state can be freed only as it advances.
+    for minute in range(0, DAY - HOUR, 60):
+        at = round((traffic[0].at + minute) * 1000)
+        feed.producer.produce(site.topic("rewards"), b"[]".ljust(50_000), partition=3, timestamp=at)
+    feed.write([])
     workers, held = [site.serve(wait=False) for _ in range(replicas)], [0]
     while read_counter(site, "events") < feed.events:
         with opened(site) as shards:
@@ -26,7 +34,7 @@ def test_a_days_backlog_joins_as_live_traffic_would_in_bounded_memory(make_feed,
         time.sleep(0.02)
     feed.check(*workers)
     print(max(held))
-    assert 0 < max(held) < decisions / 2
+    assert 0 < max(held) < 100_000
 
 
 def test_a_backfill_of_last_week_joins_beside_live_traffic(make_feed):

@@ -10,15 +10,10 @@ from confluent_kafka import Producer
 from kafka import TopicPartition
 
 from tests.faults.proxy import Proxy
-from tests.faults.rig import command, metric, read_counter, wait_for_metric
+from tests.faults.rig import ask, command, metric, read_counter, wait_for_metric
 from tests.support import eventually
 from worker.sandbox.process import HOST, free_port
 from worker.sandbox.servers import Kafka
-
-
-def forget_producer(site):
-    """Its metadata would be out of date."""
-    del site.producer
 
 
 def test_added_partitions_are_read_from_their_beginning(make_feed):
@@ -31,7 +26,7 @@ def test_added_partitions_are_read_from_their_beginning(make_feed):
         lambda: [len(each["partitions"]) for each in site.admin.describe_topics(site.settings.event_topics)],
         [7, 7],
     )
-    forget_producer(site)
+    del feed.producer
     feed.expect(traffic := feed.traffic(500, start=time.time() + 1))
     feed.write(traffic, partitions=7)
     feed.check(*workers)
@@ -53,7 +48,7 @@ def test_topics_that_appear_late_are_waited_for_and_read(make_feed):
     feed.check(worker)
 
 
-@pytest.mark.parametrize("is_running", [True, False])
+@pytest.mark.parametrize("is_running", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_topic_that_is_created_again_is_read_from_its_beginning(make_feed, is_running):
     feed = make_feed()
     site, worker = feed.site, feed.site.serve()
@@ -72,7 +67,7 @@ def test_a_topic_that_is_created_again_is_read_from_its_beginning(make_feed, is_
         if not is_running:
             site.create_topic("impressions")
         site.admin.wait_for_topics([name])  # a running worker makes it
-        forget_producer(site)
+        del feed.producer
     assert metric(worker, "store_rebuilding") == metric(worker, "skipped_offsets_total") == 0
 
 
@@ -145,12 +140,6 @@ def test_null_empty_and_rubbish_records_are_passed_with_their_reason(make_feed):
     assert metric(worker, "events_rejected_total") == 3
 
 
-def ask(site, name):
-    """Waits for a request on the topic to be answered."""
-    site.send("requests", {"experiment": "home", "arms": ["a"], "decision_id": name})
-    eventually(lambda: name in [json.loads(record.value)["decision_id"] for record in site.read("decisions")])
-
-
 def test_started_first_the_worker_waits_and_later_outlives_both_servers(make_feed, own, redis):
     """One test, because each start of a broker is slow."""
     kafka = own(Kafka())
@@ -182,7 +171,6 @@ def test_started_first_the_worker_waits_and_later_outlives_both_servers(make_fee
     assert worker.http.get("/readyz").status_code == worker.http.get("/healthz").status_code == 200
     redis.start()
     kafka.start()
-    forget_producer(site)
     feed.send()
     feed.check(worker)
     ask(site, "after")
@@ -206,6 +194,7 @@ def test_records_written_in_place_of_a_tail_that_kafka_lost_count(make_feed, own
     backup.rename(data)
     kafka.start()
     eventually(lambda: "Kafka has lost records that were counted" in worker.log)
+    del feed.producer
     feed.send()
     feed.check(worker)
 
@@ -225,10 +214,11 @@ def test_consumers_that_stall_are_built_anew(make_feed, own):
         feed.wait_for_progress()
         # After its length, a request names its kind: 1 is Fetch. Heartbeats and metadata still pass.
         proxy.fate = lambda request: "swallow" if request[4:6] == b"\0\1" else None
-        feed.site.send("requests", *[{"experiment": "home", "arms": ["a"]}] * 2)
-        eventually(lambda: "has lag and makes no progress" in worker.log)
+        time.sleep(1)  # Kafka may hold a fetch that has passed
+        feed.site.send("requests", {"experiment": "home", "arms": ["a"]})
+        eventually(lambda: "requests has lag and makes no progress" in worker.log)
         assert metric(worker, "consumer_lag_records") > 0
-        eventually(lambda: metric(worker, "consumer_rebuilds_total"))
+        eventually(lambda: metric(worker, "consumer_rebuilds_total") >= 2)  # ingest's too
         proxy.fate = lambda request: None
     feed.check(worker)
     ask(feed.site, "after")

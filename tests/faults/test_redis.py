@@ -1,13 +1,13 @@
 """One Redis server that loses replies, refuses writes, restarts, or loses data."""
 
 import itertools
-import shutil
 import time
 from datetime import UTC, datetime
 
 import pytest
 from redis import Redis as Client
 
+from tests.faults.harms import OUTAGES, emptied, full, rolled_back
 from tests.faults.proxy import Proxy
 from tests.faults.rig import command, metric, read_counter, wait_for_metric
 from tests.support import eventually, model
@@ -63,61 +63,34 @@ def test_flushed_scripts_are_no_error(make_feed, redis):
     assert '"error"' not in worker.log
 
 
-OUTAGES = {
-    "killed": (lambda redis: redis.kill(), lambda redis: redis.start()),
-    "frozen": (lambda redis: redis.freeze(), lambda redis: redis.thaw()),
-    "full": (
-        lambda redis: command(redis, "CONFIG", "SET", "maxmemory", 1),
-        lambda redis: command(redis, "CONFIG", "SET", "maxmemory", 0),
-    ),
-    "read-only": (
-        lambda redis: command(redis, "REPLICAOF", HOST, redis.port),  # of itself, so no data ever comes
-        lambda redis: command(redis, "REPLICAOF", "NO", "ONE"),
-    ),
-}
-
-
 @pytest.mark.parametrize(
     ("outage", "seconds"),
-    [*((name, 0) for name in OUTAGES), pytest.param("full", 70, marks=pytest.mark.slow)],
+    [*((outage, 0) for outage in OUTAGES), pytest.param(full, 70, marks=pytest.mark.slow)],
 )
 def test_while_redis_cannot_write_selection_goes_on_and_ingest_waits(make_feed, redis, outage, seconds):
-    feed, (harm, mend) = make_feed(redis=redis.url), OUTAGES[outage]
+    feed = make_feed(redis=redis.url)
     worker = feed.site.serve()
     worker.declare("home", "abcde")
     with feed.flowing():
         feed.wait_for_progress()
-        harm(redis)
+        mend = outage(redis)
         wait_for_metric(worker, "ingest_blocked", 1)
         selections, until = len(worker.select_many(50, "home")), time.monotonic() + seconds
         eventually(lambda: metric(worker, "consumer_lag_records") and time.monotonic() > until, timeout=120)
-        mend(redis)
+        mend()
     feed.check(worker)
-    for name, value in dict(selections_total=selections, ingest_blocked=0, consumer_lag_records=0).items():
+    for name, value in [("selections_total", selections), ("ingest_blocked", 0), ("consumer_lag_records", 0)]:
         wait_for_metric(worker, name, value)
 
 
-def empty(redis):
-    return lambda: command(redis, "FLUSHALL")
-
-
-def roll_back(redis):
-    """Returns what takes Redis back to how it is now, as a restart from an older backup does."""
-    data, backup = redis.folder / "appendonlydir", redis.folder / "backup"
-    redis.stop()
-    shutil.copytree(data, backup)
-    redis.start()
-
-    def restore():
-        redis.kill()
-        shutil.rmtree(data)
-        backup.rename(data)
-        redis.start()
-
-    return restore
-
-
-@pytest.mark.parametrize(("loss", "shards"), [(empty, 1), (empty, 3), (roll_back, 1), (roll_back, 3)])
+@pytest.mark.parametrize(
+    ("loss", "shards"),
+    [
+        (emptied, 3),
+        (rolled_back, 1),
+        *(pytest.param(*more, marks=pytest.mark.slow) for more in [(emptied, 1), (rolled_back, 3)]),
+    ],
+)
 def test_what_redis_loses_is_put_back_and_the_last_snapshot_serves_meanwhile(make_feed, redis, loss, shards):
     feed = make_feed(redis=redis.url, shards=shards)
     site, hour = feed.site, (time.time() // 3600 - 5) * 3600
@@ -162,7 +135,7 @@ def test_what_redis_loses_is_put_back_and_the_last_snapshot_serves_meanwhile(mak
     assert (home["arms"], home["paused"], home["policy"]) == (["a", "b"], ["a"], "thompson")
 
 
-@pytest.mark.parametrize("loss", [empty, roll_back])
+@pytest.mark.parametrize("loss", [emptied, rolled_back])
 def test_a_running_ingest_reads_again_what_redis_loses(make_feed, redis, loss):
     feed = make_feed(redis=redis.url)
     worker = feed.site.serve()

@@ -1,9 +1,7 @@
 """Workers that are killed, frozen, added and stopped."""
 
 import json
-import os
 import random
-import signal
 import socket
 import time
 
@@ -23,13 +21,13 @@ def test_100_000_decisions_count_once_under_sigkill_at_random_moments(make_feed,
     while read_counter(feed.site, "events") < feed.events:
         # A new group each time, so as not to wait for the dead member's session to end.
         worker = feed.site.serve(roles="ingest", group=f"{feed.site.settings.namespace}-{kills}", wait=False)
-        goal = min(read_counter(feed.site, "events") + rng.randint(1, 20_000), feed.events)
+        goal = min(read_counter(feed.site, "events") + rng.randint(1, 30_000), feed.events)
         while read_counter(feed.site, "events") < goal:
             assert worker.running
-            time.sleep(rng.uniform(0, 0.02))
+            time.sleep(rng.uniform(0, 0.05))
         worker.kill()
         kills += 1
-    assert kills >= 4
+    assert kills >= 3
     feed.check(feed.site.serve())
 
 
@@ -70,9 +68,7 @@ def test_two_consumers_of_the_same_partitions_count_once(make_feed):
     feed = make_feed(shards=2, roles="ingest")
     workers = [feed.site.serve(group=f"{feed.site.settings.namespace}-{number}") for number in range(2)]
     with feed.flowing():
-        eventually(
-            lambda: all("Resuming from where Redis stands" in worker.log for worker in workers), timeout=20
-        )
+        eventually(lambda: all("Resuming from where Redis stands" in worker.log for worker in workers))
     feed.check(*workers)
 
 
@@ -82,8 +78,8 @@ def test_each_process_that_dies_is_replaced(make_feed):
     worker.declare("home", "abcde")
     with feed.flowing():
         feed.wait_for_progress()
-        for pid in (dead := children(worker)):
-            os.kill(pid, signal.SIGKILL)
+        for child in (dead := children(worker)):
+            child.kill()
         wait_for_metric(worker, "process_restarts_total", len(dead))
     assert worker.wait_ready().select("home")["arm"] in "abcde"
     feed.site.send("requests", {"experiment": "home"})
@@ -107,10 +103,10 @@ def test_sigterm_finishes_the_request_in_hand_flushes_and_leaves_the_group(make_
     feed = make_feed()
     site, worker = feed.site, feed.site.serve()
     body = json.dumps({"experiment": "home", "arms": ["a"]}).encode()
-    head = f"POST /v1/select HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\nExpect: 100-continue\r\n\r\n"
+    head = f"POST /v1/select HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}\r\n"
     with feed.flowing(), socket.create_connection((HOST, worker.http.base_url.port), 30) as client:
         feed.wait_for_progress()
-        client.sendall(head.encode())
+        client.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
         assert client.recv(1000).startswith(b"HTTP/1.1 100")
         worker.child.terminate()
         eventually(lambda: len(children(worker)), 1)

@@ -61,7 +61,9 @@ class Pace:
         at = {each: position_of(each, positions) or Position(each.topic_id, 0) for each in ends}
         if (watermark := min(position.clock for position in at.values())) != self._watermark:
             self._watermark, self._moved_at = watermark, now
-        behind = [each for each in ends if ends[each] - at[each].offset > _BACKLOG]
+        # A few records may be a backlog too, if they are old: each may hold thousands of events.
+        allowed = {each: _BACKLOG if at[each].clock > now - self._slack else 0 for each in ends}
+        behind = [each for each in ends if ends[each] - at[each].offset > allowed[each]]
         self.has_backlog = bool(behind)
         is_moving = now - self._moved_at < _PATIENCE
         ahead = {each for each in behind if is_moving and at[each].clock > watermark + self._slack}

@@ -71,7 +71,7 @@ class Ingest:
         self._source = Source(settings, topics, partitions, group, stack)
         self._dead_letters = DeadLetters(settings, topics, stack)
         self._upkeep = Upkeep(store, topics, partitions)
-        self._clocks, self._pace = Clocks(), Pace(settings.attribution_window, time.monotonic())
+        self._clocks, self._pace = Clocks(), Pace(settings.attribution_window, time.time())
         self._ends: dict[Partition, int] = {}
         self._next_tick = 0.0
 
@@ -129,7 +129,7 @@ class Ingest:
         for offsets in self._offsets:
             offsets.resume(starts, beginnings, truncated)
         source.seek({partition: self._position(partition).offset for partition in mine})
-        self._clocks, self._pace = Clocks(), Pace(self._store.settings.attribution_window, time.monotonic())
+        self._clocks, self._pace = Clocks(), Pace(self._store.settings.attribution_window, time.time())
         self._next_tick = 0.0
 
     def _position(self, partition: Partition) -> Position:
@@ -177,7 +177,7 @@ class Ingest:
 
     def _keep_pace(self) -> None:
         positions = self._store.catalogs[0].shard.positions()
-        ahead, still = self._pace.look(positions, self._ends, time.monotonic())
+        ahead, still = self._pace.look(positions, self._ends, time.time())
         self._source.hold_back(ahead)
         for partition, end in self._topics.readable_ends(still).items():
             if still[partition] < end:

@@ -1,0 +1,128 @@
+"""Millions of events through three replicas under random faults: `make soak`.
+
+The seed repeats the traffic and the faults, though not their timing to the millisecond.
+"""
+
+import logging
+import random
+import statistics
+import sys
+import time
+from collections import Counter
+
+import click
+
+from tests.faults import harms
+from tests.faults.rig import Feed, children, command, metric, read_counter
+from tests.support import Site, eventually
+from worker.sandbox.servers import Kafka, Redis
+
+SLICES = 10  # of a round's traffic: the fault begins within the first half and ends within the second
+GROWTH = 1.25  # allowed, from the second quarter of the run to the last
+
+
+def child_killed(worker):
+    for child in eventually(lambda: children(worker))[-1:]:
+        child.kill()
+    return lambda: None
+
+
+def scripts_flushed(redis):
+    command(redis, "SCRIPT", "FLUSH")
+    return lambda: None
+
+
+def connections_cut(redis):
+    command(redis, "CLIENT", "KILL", "TYPE", "normal")
+    return lambda: None
+
+
+# The weight of each harm, by its victim. An emptied Redis is rare because all is then read again.
+FAULTS = {
+    "replica": {harms.killed: 15, harms.stopped: 10, harms.frozen: 15, child_killed: 8},
+    "redis": dict.fromkeys([*harms.OUTAGES, harms.rolled_back, scripts_flushed, connections_cut], 6)
+    | {harms.emptied: 2},
+    "kafka": {harms.killed: 2, harms.stopped: 2, harms.frozen: 4},
+}
+
+
+def footprint(worker, redis):
+    processes = children(worker)
+    return {
+        "worker, MB": sum(each.memory_info().rss for each in processes) / 1e6,
+        "worker, files": sum(each.num_fds() for each in processes),
+        "Redis, MB": command(redis, "INFO", "memory")["used_memory"] / 1e6,
+    }
+
+
+def one_round(feed, steady, goal, harm, victim, rng):
+    begin, end, pause = (
+        rng.randrange(SLICES // 2),
+        rng.randrange(SLICES // 2, SLICES),
+        rng.choice([0, 1, 4, 8]),
+    )
+    before = feed.events
+    for number in range(1, SLICES + 1):
+        while (missing := before + (goal - before) * number // SLICES - feed.events) > 0:
+            feed.send(missing * 2 // 3 + 1)
+        if number == begin + 1:
+            mend = harm(victim)
+        # Traffic waits for Kafka: half of a slice must not come more than a window after the other.
+        if number == (begin + 1 if isinstance(victim, Kafka) else end + 1):
+            time.sleep(pause)
+            steady.select_many(10, "home")
+            mend()
+    eventually(lambda: read_counter(feed.site, "events") >= feed.events, timeout=900)
+
+
+@click.command()
+@click.option("--events", default=5_000_000, show_default=True)
+@click.option("--faults", default=100, show_default=True, type=click.IntRange(4))
+@click.option("--seed", default=1, show_default=True)
+@click.option("--shards", default=2, show_default=True)
+def main(events, faults, seed, shards):
+    logging.getLogger("kafka").addHandler(logging.NullHandler())
+    rng, began, footprints = random.Random(seed), time.monotonic(), []
+    weights = {(kind, harm): weight for kind, some in FAULTS.items() for harm, weight in some.items()}
+    plan = rng.choices(list(weights), list(weights.values()), k=faults)
+    options = {"shards": shards, "attribution_window": "20s"}
+    with Kafka() as kafka, Redis() as redis, Site(kafka.address, redis.url, **options) as site:
+        feed = Feed(site, seed=seed)
+        for topic in ("impressions", "rewards"):
+            site.create_topic(topic)
+        # One replica is never harmed itself: only a process that lives long can show a leak.
+        steady, *others = workers = [site.serve() for _ in range(3)]
+        steady.declare("home", "abcde")
+        try:
+            for number, (kind, harm) in enumerate(plan, 1):
+                victim = {"replica": rng.choice(others), "redis": redis, "kafka": kafka}[kind]
+                one_round(feed, steady, events * number // faults, harm, victim, rng)
+                feed.check(steady)
+                footprints.append(now := footprint(steady, redis))
+                sizes = "  ".join(f"{name} {size:.1f}" for name, size in now.items())
+                fault = f"{kind} {harm.__name__.replace('_', ' ')}"
+                seconds = time.monotonic() - began
+                click.echo(f"{number:3} {seconds:5.0f} s  {fault:22} {feed.events:9,} exact  {sizes}")
+            feed.check(*(worker.wait_ready() for worker in workers))
+            assert metric(steady, "process_restarts_total") == 0
+        except Exception:
+            for worker in workers:
+                click.echo(f"\nThe log of {worker.url} ends:\n{worker.log[-5000:]}", err=True)
+            raise
+    click.echo(
+        f"Exact: {feed.events:,} events, seed {seed}, faults {dict(Counter(kind for kind, _ in plan))}"
+    )
+    has_grown, quarter = False, faults // 4
+    for name in footprints[0]:
+        early, late = (
+            statistics.median(each[name] for each in part)
+            for part in (footprints[quarter : 2 * quarter], footprints[-quarter:])
+        )
+        has_grown |= late > early * GROWTH
+        click.echo(f"{name}: median {early:.1f} in the second quarter, {late:.1f} in the last")
+    if has_grown and faults >= 40:  # a shorter run is still filling its first windows
+        sys.exit("Memory is not flat.")
+
+
+if __name__ == "__main__":
+    main()
