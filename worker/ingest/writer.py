@@ -107,7 +107,7 @@ class ShardWriter:
             wanted, out_of_range = judge(self.catalog, batch, rows)
             refusals = unreadable | out_of_range | capped
             wanted = wanted[~np.isin(wanted, list(capped))] if capped else wanted
-            events = batch.events[wanted]
+            events = batch.events.take(wanted)
             outcome = count(self.catalog, events, batch.cells, changes(refusals), time.time())
             if outcome.unsegmented:
                 log.warning("Counting events without their segment: --max-segments or --max-cells is reached")
@@ -127,7 +127,7 @@ def judge(catalog: Catalog, batch: Batch, rows: Ints) -> tuple[Ints, Refusals]:
     """By the definitions in force: the rows to count, and those refused. Purged events are neither."""
     cells, rewards = batch.events["cell"][rows], batch.events["reward"][rows]
     by_experiment: dict[str, list[int]] = {}
-    for cell in np.unique(cells).tolist():
+    for cell in np.flatnonzero(np.bincount(cells)).tolist():
         by_experiment.setdefault(batch.cells[cell].experiment, []).append(cell)
     ranges, kept = np.zeros((len(batch.cells), 2)), np.ones(len(rows), bool)
     for name, numbers in by_experiment.items():

@@ -12,7 +12,7 @@ from worker.store.catalog import Catalog
 Swap = tuple[str, str, str]  # a field, what it must hold now ("" for nothing), and what it is to hold
 
 _JOINED = np.dtype([("id", "<u8"), ("stamp", "<u4"), ("cell", "<u4"), ("mark", "<f8"), ("reward", "<f8")])
-_PLAIN = np.dtype([("cell", "<u4"), ("minute", "<f8"), ("sums", "<f8", 3)])
+_SUMS = np.dtype([("cell", "<u4"), ("minute", "<f8"), ("sums", "<f8", 6)])
 
 
 class Changes(NamedTuple):
@@ -39,7 +39,7 @@ def count(catalog: Catalog, events: Events, cells: list[Cell], changes: Changes,
     salts, experiment_numbers = np.zeros(len(cells), np.uint64), np.zeros(len(cells), np.uint32)
     experiments: dict[str, dict[str, Any]] = {}
     salt_of: dict[str, int] = {}
-    for number in np.unique(events["cell"]).tolist():
+    for number in np.flatnonzero(np.bincount(events["cell"])).tolist():
         name, arm, segment, group = cells[number]
         record = catalog[name]
         if name not in experiments:
@@ -56,7 +56,7 @@ def count(catalog: Catalog, events: Events, cells: list[Cell], changes: Changes,
         if used := int(uses[number]):
             experiments[name]["cells"].append((arm, segment, group, arm in record.arms, number, used))
 
-    chosen = events[events["joined"]]
+    chosen = events if events["joined"].all() else events.compress(events["joined"])
     is_reward = chosen["kind"] == REWARD
     joined = np.empty(len(chosen), _JOINED)
     joined["id"] = chosen["id"] ^ salts[chosen["cell"]]
@@ -72,17 +72,22 @@ def count(catalog: Catalog, events: Events, cells: list[Cell], changes: Changes,
         "window_ms": round(window * 1000),
         "is_backlog": bool(len(chosen) and chosen["stamp"].min() < now - window / 2 - 5),
     }
-    plain = _plain(events[~events["joined"]])
-    status, *rest = shard.run("count", arguments, joined.tobytes(), plain, experiments=experiments)
+    sums = _sums(events if needs_cell.all() else events.compress(needs_cell))
+    status, *rest = shard.run("count", arguments, joined.tobytes(), sums, experiments=experiments)
     if status == b"done":
         return Outcome(True, {}, rest[0])
     return Outcome(False, {number: cap.decode() for number, cap in zip(rest[::2], rest[1::2], strict=True)})
 
 
-def _plain(events: Events) -> bytes:
-    plain = np.empty(len(events), _PLAIN)
-    plain["cell"], plain["minute"] = events["cell"], events["time"] // 60_000 * 60
-    plain["sums"][:, 0] = events["count"] * (events["kind"] == IMPRESSION)
-    plain["sums"][:, 1] = events["count"] * events["reward"]
-    plain["sums"][:, 2] = events["count"] * events["reward"] ** 2
-    return plain.tobytes()
+def _sums(events: Events) -> bytes:
+    """By cell and minute, as if no impression were a repeat. The script takes back those that are."""
+    minutes, milliseconds = np.divmod(events["time"], 60_000)
+    keys, slots = np.unique(minutes << 31 | events["cell"], return_inverse=True)
+    count, reward, seconds = events["count"], events["reward"], milliseconds / 1000 * events["joined"]
+    shown = count * (events["kind"] == IMPRESSION)
+    columns = (shown, count * reward, count * reward**2, events["joined"], seconds, seconds**2)
+    sums = np.empty(len(keys), _SUMS)
+    sums["cell"], sums["minute"] = keys & (2**31 - 1), (keys >> 31) * 60
+    for at, column in enumerate(columns):
+        sums["sums"][:, at] = np.bincount(slots, column, len(keys))
+    return sums.tobytes()

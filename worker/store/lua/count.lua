@@ -1,6 +1,7 @@
 #!lua
 -- Counts one batch, and moves join state, counts and offsets together or not at all.
--- ARGV[2] holds the joined events and ARGV[3] the plain ones, packed as `counting.py` has them.
+-- ARGV[2] holds the joined events, and ARGV[3] the sums of all impressions and of the plain rewards,
+-- packed as `counting.py` has them.
 --#include writing
 --#include rows
 --#include cells
@@ -36,12 +37,11 @@ end
 -- The caller sends these events to the dead letters, and then the batch again without them.
 if #capped > 1 then return capped end
 
-join(ARGV[2], cells)
-for from = 1, #ARGV[3], 36 do
-  local number, start, impressions, rewards, squares = unpack_struct('<I4dddd', ARGV[3], from)
-  local sums = minute_sums(cells[number][1], cells[number][2], start)
-  sums[1], sums[2], sums[3] = sums[1] + impressions, sums[2] + rewards, sums[3] + squares
+for from = 1, #ARGV[3], 60 do
+  local number, start, a, b, c, d, e, f = unpack_struct('<I4ddddddd', ARGV[3], from)
+  add(minutes_of(cells[number][1], cells[number][2]), start, {a, b, c, d, e, f}, 6)
 end
+join(ARGV[2], cells)
 
 for _, experiment in ipairs(experiments) do
   for cell, minutes in pairs(experiment.minutes) do

@@ -4,40 +4,37 @@
 -- (2 * ms + 1, reward) for a reward. They are stored with times relative to the entry's stamp.
 local find, sub, char, log, abs = string.find, string.sub, string.char, math.log, math.abs
 local pack_marks, unpack_marks = cmsgpack.pack, cmsgpack.unpack
-local WINDOW, MOST_MARKS, DELAY_BINS = 2 * args.window_ms, 12, 48
+local WINDOW, MOST_MARKS, DELAY_BINS, LOG_2 = 2 * args.window_ms, 12, 48, log(2)
 local duplicates, conflicts, waiting = 0, 0, 0
 
-local function minute_sums(experiment, cell, start)
-  local minutes = experiment.minutes[cell]
-  local sums = minutes and minutes[start]
-  if not sums then
-    if not minutes then
-      minutes = {}
-      experiment.minutes[cell] = minutes
-    end
-    sums = {0, 0, 0, 0, 0, 0}
-    minutes[start] = sums
-  end
+local function minutes_of(experiment, cell)
+  local minutes = experiment.minutes[cell] or {}
+  experiment.minutes[cell] = minutes
+  return minutes
+end
+
+local function sums_of(experiment, cell, at)
+  local minutes, start = minutes_of(experiment, cell), (at - at % 120000) / 2000
+  local sums = minutes[start] or {0, 0, 0, 0, 0, 0}
+  minutes[start] = sums
   return sums
 end
 
 local function count_impression(experiment, cell, at, sign)
-  local into = at % 120000
-  local sums, seconds = minute_sums(experiment, cell, (at - into) / 2000), into / 2000
+  local sums, seconds = sums_of(experiment, cell, at), at % 120000 / 2000
   sums[1], sums[4] = sums[1] + sign, sums[4] + sign
   sums[5], sums[6] = sums[5] + sign * seconds, sums[6] + sign * seconds * seconds
-  return sums
 end
 
 local function count_reward(experiment, sums, reward, delay, sign)
   sums[2], sums[3] = sums[2] + sign * reward, sums[3] + sign * reward * reward
-  local bin = delay < 1 and 0 or min(floor(2 * log(delay) / log(2)) + 1, DELAY_BINS - 1)
+  local bin = delay < 1 and 0 or min(floor(2 * log(delay) / LOG_2) + 1, DELAY_BINS - 1)
   experiment.delays[bin] = (experiment.delays[bin] or 0) + sign
 end
 
 -- The earliest impression opens the window; one after the window opens another. A reward goes to the
 -- earliest that is near enough. Returns 1 if a reward is left over, and notes in `used` what counted.
-local function count_marks(experiment, marks, sign, used)
+local function count_marks(experiment, marks, sign, with_impressions, used)
   local last, closes, next_mark, unmatched = #marks, -1, 1, 0
   for i = 1, last, 2 do
     local at = marks[i]
@@ -54,8 +51,9 @@ local function count_marks(experiment, marks, sign, used)
         end
         next_mark = next_mark + 2
       end
-      local sums = count_impression(experiment, marks[i + 1], at, sign)
+      if with_impressions then count_impression(experiment, marks[i + 1], at, sign) end
       if best and marks[best + 1] ~= 0 then
+        local sums = sums_of(experiment, marks[i + 1], at)
         count_reward(experiment, sums, marks[best + 1], (marks[best] - 1 - at) / 2000, sign)
       end
       if used then used[i], used[best or i] = true, true end
@@ -77,27 +75,28 @@ local function forget_one(marks, used)
 end
 
 -- Returns the bucket with one more mark in the entry that starts at `from`.
-local function revise(experiment, bucket, from, id, stamp, at, value)
+local function revise(experiment, bucket, from, stamp, at, value)
   local old_stamp, was_unmatched, length = unpack_struct('<I4BB', bucket, from + 8)
   local after = from + HEAD + length
   local marks = {unpack_marks(sub(bucket, from + HEAD, after - 1))}
-  local twin, place = nil, #marks + 1
+  local twin, place, is_impression = nil, #marks + 1, at % 2 == 0
+  if is_impression then count_impression(experiment, value, at, -1) end -- it came counted as new
   for i = #marks - 1, 1, -2 do
     local other = marks[i] + old_stamp * 2000
     marks[i] = other
     if other > at then place = i end
     if other % 2 == at % 2 and abs(other - at) <= WINDOW then twin = i end
   end
-  if twin and at % 2 == 0 and marks[twin + 1] ~= value then
+  if twin and is_impression and marks[twin + 1] ~= value then
     conflicts, value = conflicts + 1, marks[twin + 1]
   elseif twin then
     duplicates = duplicates + 1
   end
-  count_marks(experiment, marks, -1)
+  count_marks(experiment, marks, -1, is_impression)
   for i = #marks, place, -1 do marks[i + 2] = marks[i] end
   marks[place], marks[place + 1] = at, value
   local used = #marks > 2 * MOST_MARKS and {}
-  local unmatched = count_marks(experiment, marks, 1, used)
+  local unmatched = count_marks(experiment, marks, 1, is_impression, used)
   if used then forget_one(marks, used) end
   waiting, stamp = waiting + unmatched - was_unmatched, max(stamp, old_stamp)
   for i = 1, #marks, 2 do marks[i] = marks[i] - stamp * 2000 end
@@ -108,10 +107,9 @@ end
 
 -- Joins a batch of packed events. `cells[n]` is {experiment, cell number} for an event's n.
 local function join(events, cells)
-  local STRIDE = 32
-  local slots, slot_of, fields, count = {}, {}, {}, 0
+  local STRIDE, slots, slot_of, fields, count = 32, {}, {}, {}, 0
   for i = 1, #events / STRIDE do
-    local bucket = bucket_of(unpack_struct('<I4', events, (i - 1) * STRIDE + 1))
+    local bucket = bucket_of((unpack_struct('<I4', events, (i - 1) * STRIDE + 1)))
     local slot = slot_of[bucket]
     if not slot then
       count = count + 1
@@ -122,16 +120,15 @@ local function join(events, cells)
   local buckets = hmget(shard.joins, fields)
   for i = 1, #slots do
     local id, stamp, number, at, value = unpack_struct('<c8I4I4dd', events, (i - 1) * STRIDE + 1)
-    local experiment, is_reward = cells[number][1], at % 2
-    if is_reward == 0 then value = cells[number][2] end
-    local bucket = buckets[slots[i]] or ''
+    local slot, cell, is_reward = slots[i], cells[number], at % 2
+    if is_reward == 0 then value = cell[2] end
+    local bucket = buckets[slot] or ''
     local from = find(bucket, id, 1, true)
     if from then
-      buckets[slots[i]] = revise(experiment, bucket, from, id, stamp, at, value)
+      buckets[slot] = revise(cell[1], bucket, from, stamp, at, value)
     else
-      if is_reward == 0 then count_impression(experiment, value, at, 1) end
       local body = pack_marks(at - stamp * 2000, value)
-      buckets[slots[i]] = bucket .. id .. pack('<I4BB', stamp, is_reward, #body) .. body
+      buckets[slot] = bucket .. id .. pack('<I4BB', stamp, is_reward, #body) .. body
       entries, waiting = entries + 1, waiting + is_reward
     end
   end
