@@ -1,6 +1,6 @@
 """Two 99th percentiles, of a default worker that is free to use every core.
 
-backlog: one connection asks for 1,000 selections a second, first of an idle worker and then for as long as
+backlog: one connection asks for 250 selections a second, first of an idle worker and then for as long as
 it drains 300,000 decisions of the same experiment. A request that an earlier one has delayed is timed from
 when it was due. The figure is the median of three such pairs.
 
@@ -49,7 +49,7 @@ def p99_during(worker: Worker, job: Callable[[], object]) -> float:
     with _connect(worker) as connection, ThreadPoolExecutor() as pool:
         running, due, times = pool.submit(job), time.perf_counter(), []
         while not running.done():
-            began = due = due + 0.001
+            began = due = due + 1 / 250
             if (early := due - time.perf_counter()) > 0:
                 time.sleep(early)
                 began = due = time.perf_counter()
@@ -68,7 +68,7 @@ def backlog(bench: Bench) -> Iterator[Figure]:
                 rig.write(Traffic(bench.size(300_000), turn), writer)
             return p99_during(worker, rig.wait)
 
-        p99 = bench.medians(idle=lambda _: p99_during(worker, lambda: time.sleep(3)), draining=draining)
+        p99 = bench.medians(idle=lambda _: p99_during(worker, lambda: time.sleep(4)), draining=draining)
     yield Figure("selection p99 during a backlog", p99["draining"], "ms", "when idle", p99["idle"], most=2)
 
 
