@@ -5,7 +5,6 @@ The seed repeats the traffic and the faults, though not their timing to the mill
 
 import logging
 import random
-import statistics
 import sys
 import time
 from collections import Counter
@@ -18,7 +17,7 @@ from tests.support import Site, eventually
 from worker.sandbox.servers import Kafka, Redis
 
 SLICES = 10  # of a round's traffic: the fault begins within the first half and ends within the second
-GROWTH = 1.25  # allowed, from the second quarter of the run to the last
+GROWTH = 1.25  # allowed, in the second half of the run
 
 
 def child_killed(worker):
@@ -82,7 +81,7 @@ def one_round(feed, steady, goal, harm, victim, rng):
 @click.option("--shards", default=2, show_default=True)
 def main(events, faults, seed, shards):
     logging.getLogger("kafka").addHandler(logging.NullHandler())
-    rng, began, footprints = random.Random(seed), time.monotonic(), []
+    rng, began, at_rest = random.Random(seed), time.monotonic(), []
     weights = {(kind, harm): weight for kind, some in FAULTS.items() for harm, weight in some.items()}
     plan = rng.choices(list(weights), list(weights.values()), k=faults)
     options = {"shards": shards, "attribution_window": "20s"}
@@ -98,8 +97,11 @@ def main(events, faults, seed, shards):
                 victim = {"replica": rng.choice(others), "redis": redis, "kafka": kafka}[kind]
                 one_round(feed, steady, events * number // faults, harm, victim, rng)
                 feed.check(steady)
-                footprints.append(now := footprint(steady, redis))
-                sizes = "  ".join(f"{name} {size:.1f}" for name, size in now.items())
+                if number * 4 // faults > len(at_rest):
+                    # Under traffic the join state follows the rate, and that follows the machine's load.
+                    eventually(lambda: metric(steady, "join_decisions"), 0, timeout=120)
+                    at_rest.append(footprint(steady, redis))
+                sizes = "  ".join(f"{name} {size:.1f}" for name, size in footprint(steady, redis).items())
                 fault = f"{kind} {harm.__name__.replace('_', ' ')}"
                 seconds = time.monotonic() - began
                 click.echo(f"{number:3} {seconds:5.0f} s  {fault:22} {feed.events:9,} exact  {sizes}")
@@ -112,15 +114,11 @@ def main(events, faults, seed, shards):
     click.echo(
         f"Exact: {feed.events:,} events, seed {seed}, faults {dict(Counter(kind for kind, _ in plan))}"
     )
-    has_grown, quarter = False, faults // 4
-    for name in footprints[0]:
-        early, late = (
-            statistics.median(each[name] for each in part)
-            for part in (footprints[quarter : 2 * quarter], footprints[-quarter:])
+    for name in at_rest[0]:
+        click.echo(
+            f"{name}, at rest after each quarter: " + ", ".join(f"{each[name]:.1f}" for each in at_rest)
         )
-        has_grown |= late > early * GROWTH
-        click.echo(f"{name}: median {early:.1f} in the second quarter, {late:.1f} in the last")
-    if has_grown and faults >= 40:  # a shorter run is still filling its first windows
+    if any(at_rest[-1][name] > GROWTH * halfway for name, halfway in at_rest[1].items()):
         sys.exit("Memory is not flat.")
 
 

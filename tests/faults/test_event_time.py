@@ -33,7 +33,6 @@ def test_a_days_backlog_joins_as_live_traffic_would_in_bounded_memory(make_feed,
             held.append(sum(int(shard.read("meta").get("entries", 0)) for shard in shards))
         time.sleep(0.02)
     feed.check(*workers)
-    print(max(held))
     assert 0 < max(held) < 100_000
 
 

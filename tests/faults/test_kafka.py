@@ -2,17 +2,20 @@
 
 import json
 import random
+import re
 import shutil
 import time
 
 import pytest
 from confluent_kafka import Producer
 from kafka import TopicPartition
+from kafka.errors import KafkaError
 
+from tests.faults.harms import frozen, killed, stopped
 from tests.faults.proxy import Proxy
 from tests.faults.rig import ask, command, metric, read_counter, wait_for_metric
 from tests.support import eventually
-from worker.sandbox.process import HOST, free_port
+from worker.sandbox.process import HOST, Process, free_port
 from worker.sandbox.servers import Kafka
 
 
@@ -199,14 +202,52 @@ def test_records_written_in_place_of_a_tail_that_kafka_lost_count(make_feed, own
     feed.check(worker)
 
 
+def configure(kafka, key, value):
+    """For what depends on the addresses that it has chosen."""
+    with (kafka.folder / "server.properties").open("a") as properties:
+        print(f"{key}={value}", file=properties)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_leaders_move_between_three_brokers_under_traffic(make_feed, own):
+    replicated = {"default.replication.factor": 3, "offsets.topic.replication.factor": 3}
+    first = own(Kafka(replicated | {"min.insync.replicas": 2}))
+    cluster_id = re.search(r"cluster.id=(.*)", (first.folder / "data" / "meta.properties").read_text())[1]
+    joining = {"process.roles": "broker", "controller.quorum.voters": f"1@{first.addresses['CONTROLLER']}"}
+    others = [Kafka(replicated | joining | {"node.id": number}) for number in (2, 3)]
+    for broker in others:
+        configure(broker, "listeners", f"PLAINTEXT://{broker.address}")
+        Process("Formatting", [*broker._format, f"--cluster-id={cluster_id}"]).run()
+        own(broker)
+    feed = make_feed(first.address, topics=())
+    site, workers = feed.site, [feed.site.serve(), feed.site.serve()]
+
+    def in_sync():
+        topics = site.admin.describe_topics(site.settings.event_topics)
+        return [len(each["isr_nodes"]) for topic in topics for each in topic["partitions"]]
+
+    eventually(in_sync, [3] * 8)
+    with feed.flowing():
+        for harm, broker in zip((stopped, killed, frozen), (*others, others[0]), strict=True):
+            feed.wait_for_progress()
+            mend = harm(broker)
+            eventually(in_sync, [2] * 8, ignoring=[KafkaError])
+            sent = feed.events + 500
+            eventually(lambda sent=sent: read_counter(site, "events") >= sent)
+            ask(site, harm.__name__)
+            mend()
+            eventually(in_sync, [3] * 8, ignoring=[KafkaError])
+    feed.check(*workers)
+
+
 @pytest.mark.slow
 def test_consumers_that_stall_are_built_anew(make_feed, own):
     port = free_port()
     proxy, kafka = own(Proxy(port)), Kafka(listeners={"PROXIED": "PLAINTEXT"})
     listeners = ",".join(f"{name}://{address}" for name, address in kafka.addresses.items())
-    with (kafka.folder / "server.properties").open("a") as properties:
-        for key, at in (("listeners", port), ("advertised.listeners", proxy.port)):
-            print(f"{key}={listeners.replace(kafka.addresses['PROXIED'], f'{HOST}:{at}')}", file=properties)
+    for key, at in (("listeners", port), ("advertised.listeners", proxy.port)):
+        configure(kafka, key, listeners.replace(kafka.addresses["PROXIED"], f"{HOST}:{at}"))
     feed = make_feed(own(kafka).address)
     worker = feed.site.serve(kafka=f"{HOST}:{proxy.port}")
     ask(feed.site, "before")

@@ -87,6 +87,16 @@ def test_each_process_that_dies_is_replaced(make_feed):
     feed.check(worker)
 
 
+@pytest.mark.slow
+def test_a_process_that_hangs_is_replaced(make_feed):
+    feed = make_feed()
+    worker = feed.site.serve(roles="ingest")
+    max(children(worker), key=lambda child: (child.create_time(), child.pid)).suspend()  # ingest starts last
+    feed.send()
+    eventually(lambda: metric(worker, "process_restarts_total"), 1, timeout=180)
+    feed.check(worker)
+
+
 def test_the_processes_end_with_a_supervisor_that_is_killed(worker):
     worker.child.kill()
 

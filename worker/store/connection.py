@@ -67,11 +67,11 @@ def _through_sentinels(settings: Settings, options: dict[str, Any]) -> Any:
     primary = parse_url(f"{scheme}://{credentials}{at}/{database}?{url.query}")  # type: ignore[no-untyped-call]
     options |= {key: value for key, value in primary.items() if key.startswith("ssl_")}
     options["ssl"] = primary.pop("connection_class", None) is not None
-    sentinels = redis.Sentinel(  # type: ignore[no-untyped-call]
+    sentinels = redis.Sentinel(
         [parse_address(host) for host in hosts.split(",")],
         sentinel_kwargs=options | {"password": settings.redis_sentinel_password},
     )
-    return sentinels.master_for(  # type: ignore[no-untyped-call]
+    return sentinels.master_for(
         unquote(service), **(options | {"password": settings.redis_password} | primary)
     )
 
@@ -79,7 +79,8 @@ def _through_sentinels(settings: Settings, options: dict[str, Any]) -> Any:
 def memory(client: Any) -> list[dict[str, Any]]:
     """`INFO memory` of each primary."""
     if isinstance(client, redis.RedisCluster):
-        return [client.info("memory", target_nodes=node) for node in client.get_primaries()]
+        primaries = client.get_primaries()  # type: ignore[no-untyped-call]
+        return [client.info("memory", target_nodes=node) for node in primaries]
     return [client.info("memory")]
 
 
