@@ -1,15 +1,19 @@
 import functools
 import json
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import msgspec
+import pytest
 import redis
 
 from tests.support import eventually
 from tests.support.deploy import DEPLOY, promtool, run
 from worker.sandbox.options import environment
+from worker.sandbox.process import HOST, free_port
 from worker.sandbox.programs import find_program
-from worker.sandbox.servers import Redis
+from worker.sandbox.servers import Kafka, Redis
 from worker.sandbox.traffic import CAMPAIGNS
 from worker.schema.definitions import Definition, read_definitions
 
@@ -62,3 +66,18 @@ def test_the_worker_and_the_traffic_run_as_they_are_given(image):
     eventually(lambda: worker.experiment("slots")["reward_sum"] > 0)
     assert worker.experiment("banners")["holdout"] == 0.1
     assert worker.http.delete("/v1/experiments/slots").status_code == 403
+
+
+@pytest.mark.slow
+def test_kafka_starts_with_its_environment_and_serves_a_worker(make_site):
+    ports, properties = defaultdict(free_port), {}
+    for name, value in services()["kafka"]["environment"].items():
+        local = re.sub(r"[\w.]*:(\d+)", lambda found: f"{HOST}:{ports[found[1]]}", value)
+        properties[name.removeprefix("KAFKA_").lower().replace("_", ".")] = local
+    del properties["log.dirs"]
+    inside = ports[services()["worker"]["environment"]["BANDIT_KAFKA"].removeprefix("kafka:")]
+    outside = ports[services()["kafka"]["ports"][0]["published"]]
+    with Kafka(properties), make_site(kafka=f"{HOST}:{outside}") as site:
+        worker = site.serve(kafka=f"{HOST}:{inside}")
+        site.send("impressions", {"experiment": "home", "arm": "blue"})
+        eventually(lambda: worker.counts("home"), {"blue": (1, 0)})

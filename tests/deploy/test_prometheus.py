@@ -110,7 +110,8 @@ def test_every_query_has_data_and_the_totals_are_what_was_sent(site):
                 server.show(campaign, 200, 0)
             server.deliver_clicks(math.inf)
 
-    eventually(lambda: play() or (prometheus.ask("up") and prometheus.silent()), [], timeout=120)
+    eventually(lambda: play() or prometheus.panel("Verdict", experiment="slots"), {"middle": 1})
+    eventually(lambda: play() or prometheus.silent(), [])
 
     sent = servers[0].sent + servers[1].sent
     shown = {
@@ -135,7 +136,6 @@ def test_every_query_has_data_and_the_totals_are_what_was_sent(site):
 
     eventually(lambda: check_totals(2))
     assert sum(prometheus.panel("Traffic share").values()) == pytest.approx(1)
-    assert prometheus.panel("Verdict", experiment="slots") == {"middle": 1}
     variables = {each["name"]: each for board in BOARDS for each in board["templating"]["list"]}
     assert {
         name: prometheus.options(each) for name, each in variables.items() if each["type"] == "query"

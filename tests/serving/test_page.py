@@ -46,6 +46,7 @@ def test_the_figures_change_under_traffic_and_nothing_comes_from_elsewhere(page,
     page.goto(worker.url)
     expect(page.get_by_text("No experiments yet")).to_be_visible()
     with Process("The traffic", [*CLI, "demo", "--worker", worker.url], env=site.env()):
+        page.get_by_role("link", name="slots").click()
         expect(figure(page, "Verdict")).to_contain_text("middlehas beaten")
         for name in ("Impressions", "Duplicates"):
             expect(figure(page, name)).not_to_have_text(figure(page, name).text_content())
