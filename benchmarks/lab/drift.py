@@ -42,11 +42,11 @@ def segments(_):
         ("alike: 50 x (2%, 3%, 4%)", [[0.02, 0.03, 0.04]] * 50, 1.5),
     ]:
         for policy in POLICIES:
-            found = segmented(policy, means, pooled=True), segmented(policy, means, pooled=False)
+            found = segmented(policy, means, pooled=True), segmented(policy, means, pooled=False, runs=1000)
             yield _judged(policy, at_most(f"{name}, {policy}", *found, most))
 
 
-def swapped(policy, half_life, runs=100):
+def swapped(policy, half_life, runs=200):
     """A thousand rounds take a minute."""
     policy, rng, lost = parse_policy(policy), np.random.default_rng(0), 0
     minutes, cell = np.zeros((3, 200, 2 * runs)), np.arange(2 * runs)

@@ -51,8 +51,8 @@ def pending(_):
             yield at_most(f"{policy} on {rates}, a fifth shown over all shown", fifth, whole, 1.15)
 
 
-def newcomer(policy, delay, corrected, runs=100):
-    means, rng = np.array([0.02] * 4 + [0.03]), np.random.default_rng(0)
+def newcomer(policy, delay, corrected, rate=0.03, runs=100):
+    means, rng = np.array([0.02] * 4 + [rate]), np.random.default_rng(0)
     policy, world, lost = parse_policy(policy), LateClicks((runs, 5), delay, 100, rng), 0
     for done in range(0, 200_000, 100):
         arms = 4 if done < 100_000 else 5
@@ -77,3 +77,6 @@ def late(_):
             if policy == "ucb1"
             else (f"{text}; {removed:.0%} removed, at least 80%", removed >= 0.8)
         )
+    for policy in "thompson", "auto":
+        prompt, learnt = (newcomer(policy, delay, True, rate=0.01, runs=50) for delay in (1, 20_000))
+        yield f"{policy}, the new arm at 1% instead: no delay {prompt:.0f}, learnt {learnt:.0f}", None

@@ -71,15 +71,15 @@ def memory(_):
     """the most that simulate allocates, at 100 runs"""
     for batch, delay in (1, 0), (100, 5000):
         peaks = []
-        for batches in 1000, 10_000:
+        for batches in 200, 300, 3000:  # the first only warms up
             tracemalloc.start()
             simulate(parse_policy("ucb1"), from_means(".3,.7,.5"), Plan(batch * batches, 100, batch, delay))
             peaks.append(tracemalloc.get_traced_memory()[1] / 1024)
             tracemalloc.stop()
         text = (
-            f"batch {batch}, delay {delay}: {peaks[0]:,.0f} KiB, and {peaks[1]:,.0f} at ten times the rounds"
+            f"batch {batch}, delay {delay}: {peaks[1]:,.0f} KiB, and {peaks[2]:,.0f} at ten times the rounds"
         )
-        yield text, peaks[1] < 1.1 * peaks[0]
+        yield text, peaks[2] < 1.1 * peaks[1]
 
 
 def selection(_):

@@ -70,7 +70,8 @@ class Evidence(NamedTuple):
     @classmethod
     def of_clicks(cls, impressions: Floats, clicks: Floats) -> "Evidence":
         """A quicker `of`, for whole numbers of impressions and of rewards that are 0 or 1."""
-        mean, ones = clicks / np.maximum(impressions, 1.0), _ones(clicks.shape)
+        ones = _ones(clicks.shape)
+        mean = clicks / np.maximum(impressions, ones)
         return cls(impressions, mean, mean, ones, np.zeros(mean.shape), Everyone(impressions, mean, ones))
 
     def take(self, arms: Ints) -> "Evidence":

@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from worker.bandit.choice import Rules, choose, tally
 from worker.bandit.evidence import Bools, Evidence, Floats, Ints
-from worker.bandit.policies import Policy, RandomPolicy
+from worker.bandit.policies import IndexPolicy, Policy
 from worker.bandit.policies.base import Field
 from worker.lab.late import LateClicks
 from worker.lab.problems import Problem
@@ -89,32 +89,45 @@ def play(
     policy: Policy, means: Floats, plan: Plan, rng: Generator, table: Bools | None = None
 ) -> Iterator[Moment]:
     """Yields after every batch. `means` is (runs, arms)."""
-    rules, (runs, width) = Rules(policy), means.shape
-    pulls, clicks = np.zeros((2, runs, width))
     late = LateClicks(means.shape, plan.delay, plan.batch, rng) if plan.delay else None
-    starts, chances = width * np.arange(runs), means.ravel()
-    flat_pulls, flat_clicks = pulls.ravel(), clicks.ravel()
-    moment = Moment(late, pulls, clicks)
+    moment = Moment(late, np.zeros(means.shape), np.zeros(means.shape))
+    return (_batches if late or plan.batch > 1 else _pulls)(policy, means, plan, rng, table, moment)
+
+
+def _pulls(
+    policy: Policy, means: Floats, plan: Plan, rng: Generator, table: Bools | None, moment: Moment
+) -> Iterator[Moment]:
+    """Feedback after every pull. Here the time goes into the number of numpy calls, so they are few."""
+    (runs, width), (_, pulls, clicks) = means.shape, moment
+    starts, ones = width * np.arange(runs), np.ones(runs)
+    chances, flat_pulls, flat_clicks = means.ravel(), pulls.ravel(), clicks.ravel()
+    for done in range(plan.rounds):
+        seen = Evidence.of_clicks(pulls, clicks)
+        if isinstance(policy, IndexPolicy):
+            arms = policy.best(seen, pulls, Field(float(done or 1), width), rng)
+        else:
+            arms = policy.draw(seen, rng)
+        cells = starts + arms
+        flat_pulls[cells] += ones
+        flat_clicks[cells] += rng.random(runs) < chances[cells] if table is None else table[done, arms]
+        yield moment
+
+
+def _batches(
+    policy: Policy, means: Floats, plan: Plan, rng: Generator, table: Bools | None, moment: Moment
+) -> Iterator[Moment]:
+    late, pulls, clicks = moment
     for done in range(0, plan.rounds, plan.batch):
         size, seen = min(plan.batch, plan.rounds - done), moment.evidence()
-        if size == 1 and not late:  # the common case, with as few numpy calls as will do
-            if isinstance(policy, RandomPolicy):
-                arms = policy.draw(seen, rng)
-            else:
-                arms = policy.best(seen, pulls, Field(done or 1.0, width), rng)
-            cells = starts + arms
-            flat_pulls[cells] += 1.0
-            flat_clicks[cells] += rng.random(runs) < chances[cells] if table is None else table[done, arms]
+        if table is None:
+            shown = spread(policy, seen, size, rng)
+            won = rng.binomial(shown.astype(np.intp), means).astype(np.float64)
         else:
-            if table is None:
-                shown = spread(policy, seen, size, rng)
-                won = rng.binomial(shown.astype(np.intp), means).astype(np.float64)
-            else:
-                shown, won = _read_off(rules, seen, table[done : done + size], rng)
-            pulls += shown
-            clicks += won
-            if late:
-                late.add(shown, won, size)
+            shown, won = _read_off(Rules(policy), seen, table[done : done + size], rng)
+        pulls += shown
+        clicks += won
+        if late:
+            late.add(shown, won, size)
         yield moment
 
 

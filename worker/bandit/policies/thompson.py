@@ -32,7 +32,7 @@ class Thompson(RandomPolicy):
         if np.count_nonzero(evidence.pending):
             return super().draw(evidence, rng)
         hits = evidence.impressions * evidence.mean
-        arms: Ints = rng.beta(1 + hits, 1 + evidence.impressions - hits).argmax(-1)
+        arms: Ints = rng.beta(1.0 + hits, 1.0 + evidence.impressions - hits).argmax(-1)
         return arms
 
 
