@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 from rich.console import Console
 
-from worker.cli.options import SPECS, with_settings
+from worker.cli.options import with_settings
 from worker.errors import UserError
 from worker.sandbox.demo import Demo
 from worker.sandbox.options import CLI, environment, parse
@@ -31,7 +31,7 @@ PASSED_ON = ("namespace", "listen", "token", "admin_token", "no_auth")
     help="Visitors a second for each experiment. Default: 500.",
 )
 @click.option("--seed", type=int, help="Seed of the visitors' clicks.")
-@with_settings("store", "kafka", "serve")
+@with_settings("kafka", also=PASSED_ON)
 def command(settings: Settings, url: str | None, duration: float | None, rate: int, seed: int | None) -> None:
     """Run a local Kafka and Redis, a worker and simulated ad traffic, and watch the worker learn.
 
@@ -48,11 +48,6 @@ def command(settings: Settings, url: str | None, duration: float | None, rate: i
         for title, path in {"Status page": "/", "Metrics": "/metrics", "JSON": CAMPAIGNS[0].path}.items():
             click.echo(f"{title:12} {url.rstrip('/')}{path}")
         demo.run(rate, duration, seed)
-
-
-for _option in command.params:
-    if isinstance(_option, click.Option) and (_name := str(_option.name).removesuffix("_file")) in SPECS:
-        _option.hidden = _name not in PASSED_ON and SPECS[_name].scope != "kafka"
 
 
 @contextlib.contextmanager

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from worker.cli.output import print_table
+
 if TYPE_CHECKING:
     from worker.lab.evaluate import Evaluation
 
@@ -50,19 +52,12 @@ def command(
 
 
 def _show(evaluation: "Evaluation") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    headers = "SNIPS", "95% interval", "IPS", "95% interval", "effective rows"
-    table = Table(
-        Column("policy", overflow="fold"),
-        *(Column(header, justify="right", overflow="fold") for header in headers),
-        box=None,
-        pad_edge=False,
+    click.echo(
+        f"{evaluation.rows:,} rows, {evaluation.arms:,} arms. "
+        f"The logged policy earned {evaluation.logged_mean:.5g} an impression; these would have earned:\n"
     )
-    notes = set()
-    for each in evaluation.policies:
-        table.add_row(
+    rows = (
+        (
             each.policy + ("*" if each.batch else ""),
             f"{each.snips:.5g}",
             f"{each.lower:.3g} to {each.upper:.3g}",
@@ -70,15 +65,10 @@ def _show(evaluation: "Evaluation") -> None:
             f"{each.ips_lower:.3g} to {each.ips_upper:.3g}",
             f"{each.effective_rows:,.0f}",
         )
-        if each.batch:
-            notes.add(
-                f"* One replay of that many rounds, in batches of {each.batch:,}; a longer run learns more."
-            )
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    console.print(
-        f"{evaluation.rows:,} rows, {evaluation.arms:,} arms. "
-        f"The logged policy earned {evaluation.logged_mean:.5g} an impression; these would have earned:\n"
+        for each in evaluation.policies
     )
-    console.print(table, *notes)
+    print_table(
+        ("policy", "SNIPS", "95% interval", "IPS", "95% interval", "effective rows"), rows, range(1, 6)
+    )
+    for batch in {each.batch for each in evaluation.policies if each.batch}:
+        click.echo(f"* One replay of that many rounds, in batches of {batch:,}; a longer run learns more.")

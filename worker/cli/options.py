@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,9 @@ def _value(name: str, given: dict[str, Any]) -> Any:
         raise click.BadParameter(str(error), param_hint=flag(name)) from None
 
 
-def with_settings(*scopes: Scope) -> Callable[[Command], Command]:
-    """Gives a command the flags of these scopes, and passes it `settings`."""
-    names = [name for name, spec in SPECS.items() if spec.scope in scopes]
+def with_settings(*scopes: Scope, also: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Gives a command the flags of these scopes and `also` of these settings, and passes it `settings`."""
+    names = [name for name, spec in SPECS.items() if spec.scope in scopes or name in also]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

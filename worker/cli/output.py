@@ -4,14 +4,16 @@ import csv
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import starmap, zip_longest
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+import click
+from rich.cells import cell_len
 
 
 def printable(text: object) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def moment(seconds: float) -> str:
@@ -20,13 +22,15 @@ def moment(seconds: float) -> str:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[int] = ()) -> None:
     """The columns at `numbers` are aligned right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for at, title in enumerate(header):
-        table.add_column(title, justify="right" if at in numbers else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(printable, row))
-    width = None if sys.stdout.isatty() else 1000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+    lines = [list(header), *(list(map(printable, row)) for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*lines, fillvalue="")]
+    lines.insert(1, ["─" * width for width in widths])
+
+    def padded(at: int, text: str) -> str:
+        spaces = " " * (widths[at] - cell_len(text))
+        return spaces + text if at in numbers else text + spaces
+
+    click.echo("\n".join("  ".join(starmap(padded, enumerate(line))).rstrip() for line in lines))
 
 
 def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

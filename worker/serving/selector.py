@@ -93,7 +93,7 @@ class Selector:
             candidates, offered = experiment.candidate_list, len(experiment.record.arms)
         else:
             try:
-                places = set(map(experiment.tally.arms.__getitem__, request.arms))  # type: ignore[arg-type]
+                places = set(map(experiment.tally.arms.__getitem__, map(str, request.arms)))
             except KeyError:
                 names = {limits.checked_name(arm, "arms") for arm in request.arms}
                 places = self._snapshot.part_of(experiment.name).admit_arms(experiment, names)

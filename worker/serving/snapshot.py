@@ -23,7 +23,10 @@ from worker.store.selections import Flusher
 from worker.store.store import Store
 
 log = structlog.get_logger()
-BUSY_INTERVAL, IDLE_INTERVAL = 0.05, 0.1
+_BUSY_INTERVAL, IDLE_INTERVAL, SLOWEST_INTERVAL = 0.05, 0.1, 0.5
+# Each experiment or segment that has changed costs some 0.3 ms to take in and choose for again.
+# Waiting this long for each leaves most of the core to requests, however many there are.
+_INTERVAL_A_CHANGE = 0.0015
 
 
 class Part:
@@ -33,10 +36,10 @@ class Part:
         self.follower, self._flusher = Follower(catalog, only), Flusher(catalog)
         self._clock, self._office = clock, Office(clock, np.random.default_rng())
         self._caps = catalog.shard.caps()
-        self._spare_cells = self._caps["cells"]
+        self._spare_cells: int | None = None
         self.experiments: dict[str, Experiment] = {}
         self._desks: dict[str, dict[str, Desk]] = {}
-        self.read_at = 0.0
+        self.read_at, self.due = 0.0, 0.0
         self.is_up = False
         self._records: dict[str, Record] = {}
         self._loading: dict[str, Tally] = {}
@@ -62,41 +65,42 @@ class Part:
                 raise LimitError(
                     f"`arms` would take the experiment past the limit of {self._caps['arms']} arms"
                 )
-            if new > self._spare_cells:
+            if not self._take_cells(new):
                 raise LimitError("`arms` names new arms, and the cap on cells (--max-cells) is reached")
-            self._spare_cells -= new
         return set(map(arms.add, names))
 
     def desk(self, name: str, segment: str) -> Desk:
         """A segment past the caps is served as no segment, which is also how its events are counted."""
         experiment, desks = self.experiments[name], self._desks.setdefault(name, {})
         if segment and segment not in desks and segment not in experiment.tally.segments:
-            if (
-                max(len(desks), len(experiment.tally.segments)) > self._caps["segments"]
-                or not self._spare_cells
-            ):
-                segment = ""
-            else:
-                self._spare_cells -= 1
+            has_room = max(len(desks), len(experiment.tally.segments)) <= self._caps["segments"]
+            segment = segment if has_room and self._take_cells(1) else ""
         if segment not in desks:
             desks[segment] = Desk(experiment, segment, self._office)
         return desks[segment]
 
-    async def refresh(self) -> bool:
-        """Flushes this process's selections, then reads what is new. True if there was any of either."""
+    def _take_cells(self, wanted: int) -> bool:
+        if self._spare_cells is None:
+            held = sum(len(each.tally.arms) for each in self.experiments.values())
+            self._spare_cells = self._caps["cells"] - held - sum(map(len, self._desks.values()))
+        has_room = wanted <= self._spare_cells
+        self._spare_cells -= wanted * has_room
+        return has_room
+
+    async def refresh(self) -> None:
+        """Flushes this process's selections, then reads what is new."""
         async with self._lock:
             began = self._clock()
             if not self._flusher.waiting and not self.follower.is_rebuilding:
                 self._flusher.add(
                     [selected for desk in self._office.busy for selected in desk.take_unflushed()]
                 )
-            is_busy = bool(self._flusher.waiting)
+            changes = len(self._office.busy) if self._flusher.waiting else 0
             try:
-                pages = await asyncio.to_thread(self._exchange)
-                is_busy = is_busy or bool(pages)
-                self._take(pages)
+                pages = self._take(await asyncio.to_thread(self._exchange))
                 while self.follower.unread:
-                    self._take(await asyncio.to_thread(self.follower.look))
+                    pages += self._take(await asyncio.to_thread(self.follower.look))
+                changes = max(changes, pages)
             except (UnavailableError, UserError) as error:
                 log.warning("Selecting from the last snapshot", cause=str(error))
                 self.is_up = False
@@ -111,7 +115,8 @@ class Part:
             self._office.processes = max(self.follower.standing.writers, 1)
             for desk in list(self._office.busy):
                 desk.tidy(self.read_at == began and not self._flusher.waiting)
-            return is_busy
+            wait = min(max(changes * _INTERVAL_A_CHANGE, _BUSY_INTERVAL), SLOWEST_INTERVAL)
+            self.due, self._spare_cells = time.monotonic() + (wait if changes else IDLE_INTERVAL), None
 
     def _exchange(self) -> list[Page]:
         try:
@@ -121,7 +126,7 @@ class Part:
                 log.warning("Keeping selection counts for later", cause=str(error))
         return self.follower.look()
 
-    def _take(self, pages: list[Page]) -> None:
+    def _take(self, pages: list[Page]) -> int:
         if (records := self.follower.catalog.records) is not self._records:
             for name in records.keys() | self._records.keys():
                 if records.get(name) is not self._records.get(name):
@@ -139,6 +144,7 @@ class Part:
                 segments = experiment.tally.add(rows)
                 experiment.changed()
                 self._outdate(name, segments | {""})
+        return len(pages)
 
     def _renew(self, name: str, tally: Tally) -> None:
         self._outdate(name, self._desks.get(name, ()))
@@ -175,15 +181,16 @@ class Snapshot:
     async def load(self) -> None:
         await asyncio.gather(*(part.refresh() for part in self.parts))
 
-    async def freshen(self, parts: Iterable[Part] | None = None) -> None:
+    async def freshen(self, parts: Iterable[Part] | None = None, patience: float = 1.0) -> None:
         """For those who read figures: each process then gives the same. It does not wait long for Redis."""
-        refreshes = [part.refresh() for part in parts or self.parts if part.is_up]
+        refreshes = [part.refresh() for part in (self.parts if parts is None else parts) if part.is_up]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(asyncio.gather(*refreshes)), 1.0)
+            await asyncio.wait_for(asyncio.shield(asyncio.gather(*refreshes)), patience)
 
-    async def keep_fresh(self) -> None:
+    async def keep_fresh(self, least_wait: float = 0.0) -> None:
         async def follow(part: Part) -> None:
             while True:
-                await asyncio.sleep(BUSY_INTERVAL if await part.refresh() else IDLE_INTERVAL)
+                await part.refresh()
+                await asyncio.sleep(max(part.due - time.monotonic(), least_wait))
 
         await asyncio.gather(*map(follow, self.parts))

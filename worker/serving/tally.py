@@ -43,11 +43,14 @@ class Tally:
         self.delays: Floats = np.zeros(BINS)
         # By bucket: the columns of `Buckets`.
         self._buckets: Floats = np.zeros((0, len(Buckets._fields)))
+        # Rows that go into it when it is next asked for: only late rewards and a half-life need it.
+        self._new_buckets: dict[bytes, bytes] = {}
         self._bucket_rows: dict[tuple[int, int, int], int] = {}
 
     def add(self, rows: Rows) -> set[str]:
         """Takes in rows, each of which replaces what was known of it. Returns the segments they are in."""
-        if names := rows.names():
+        if b"n" in rows:
+            names = rows.names()
             self.cells, self.totals, self.selections = (
                 _grown(table, max(names) + 1) for table in (self.cells, self.totals, self.selections)
             )
@@ -57,30 +60,36 @@ class Tally:
             ]
         touched: set[int] = set()
         for kind, table in ((b"t", self.totals), (b"s", self.selections)):
-            cells, _, values = rows.numbers(kind)
-            table[cells] = values
-            touched.update(self.cells[cells, 1].tolist())
-        bins, _, values = rows.numbers(b"d")
-        self.delays[bins] = values[:, 0]
-        for kind, width in ((b"m", 60), (b"h", 3600)):
-            self._add_buckets(width, *rows.numbers(kind))
+            if kind in rows:
+                cells, _, values = rows.numbers(kind)
+                table[cells] = values
+                touched.update(self.cells[cells, 1].tolist())
+        if b"d" in rows:
+            bins, _, values = rows.numbers(b"d")
+            self.delays[bins] = values[:, 0]
+        if b"m" in rows or b"h" in rows:
+            self._new_buckets.update(rows.only(b"mh"))
         return {self.segments.listed[segment] for segment in touched}
-
-    def _add_buckets(self, width: int, cells: Ints, starts: Ints, values: Floats) -> None:
-        if len(cells):
-            known = self._bucket_rows
-            keys = zip(cells.tolist(), starts.tolist(), strict=True)
-            rows = [known.setdefault((cell, start, width), len(known)) for cell, start in keys]
-            if len(known) > len(self._buckets):
-                self._buckets = _grown(self._buckets, len(known) * 5 // 4)
-            self._buckets[rows, : 3 + values.shape[1]] = np.column_stack(
-                [cells, starts, 0 * cells + width, values]
-            )
 
     @property
     def buckets(self) -> Buckets:
+        if self._new_buckets:
+            rows, self._new_buckets = Rows.of([self._new_buckets]), {}
+            for kind, width in ((b"m", 60), (b"h", 3600)):
+                if kind in rows:
+                    self._add_buckets(width, *rows.numbers(kind))
         cell, *rest = self._buckets[: len(self._bucket_rows)].T
         return Buckets(cell.astype(np.intp), *rest)
+
+    def _add_buckets(self, width: int, cells: Ints, starts: Ints, values: Floats) -> None:
+        known = self._bucket_rows
+        keys = zip(cells.tolist(), starts.tolist(), strict=True)
+        rows = [known.setdefault((cell, start, width), len(known)) for cell, start in keys]
+        if len(known) > len(self._buckets):
+            self._buckets = _grown(self._buckets, len(known) * 5 // 4)
+        self._buckets[rows, : 3 + values.shape[1]] = np.column_stack(
+            [cells, starts, 0 * cells + width, values]
+        )
 
     def in_segment(self, segment: str) -> Ints:
         """The cells of one segment; "" is that of the events which name none."""

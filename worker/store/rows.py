@@ -1,6 +1,6 @@
 """An experiment's rows as arrays. `lua/lib/rows.lua` says what each kind holds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import compress
 
 import numpy as np
@@ -16,6 +16,7 @@ class Rows:
     def __init__(self, fields: bytes, values: list[bytes]) -> None:
         self._fields = np.frombuffer(fields, FIELD)
         self._values = values
+        self._kinds = fields[:: FIELD.itemsize]
 
     @classmethod
     def of(cls, pages: Iterable[dict[bytes, bytes]]) -> "Rows":
@@ -23,12 +24,17 @@ class Rows:
         found = {field: value for page in pages for field, value in page.items()}
         return cls(b"".join(found), list(found.values()))
 
-    def __len__(self) -> int:
-        return len(self._values)
+    def __contains__(self, kind: bytes) -> bool:
+        return kind in self._kinds
+
+    def only(self, kinds: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """The fields of these kinds with their values, undecoded."""
+        pairs = zip(self._fields.view(f"V{FIELD.itemsize}").tolist(), self._values, strict=True)
+        return compress(pairs, map(kinds.__contains__, self._kinds))
 
     def _of_kind(self, kind: bytes) -> tuple[NDArray[np.void], list[bytes]]:
         wanted = self._fields["kind"] == kind
-        return self._fields[wanted], list(compress(self._values, wanted.tolist()))
+        return self._fields.compress(wanted), list(compress(self._values, wanted.tolist()))
 
     def numbers(self, kind: bytes) -> tuple[Ints, Ints, Floats]:
         """The two numbers of each field of this kind, and its values."""

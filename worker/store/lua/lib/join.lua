@@ -28,7 +28,8 @@ end
 
 local function count_reward(experiment, sums, reward, delay, sign)
   sums[2], sums[3] = sums[2] + sign * reward, sums[3] + sign * reward * reward
-  local bin = delay < 1 and 0 or min(floor(2 * log(delay) / LOG_2) + 1, DELAY_BINS - 1)
+  -- A few seconds are the pipeline's own delay, and too few to mislead a policy.
+  local bin = delay < 8 and 0 or min(floor(2 * log(delay) / LOG_2) + 1, DELAY_BINS - 1)
   experiment.delays[bin] = (experiment.delays[bin] or 0) + sign
 end
 
