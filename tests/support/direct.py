@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from types import SimpleNamespace
 
 import msgspec
+import numpy as np
 
 from worker.ingest.clocks import stamp
 from worker.ingest.decode import Decoder, split
-from worker.ingest.writer import ShardWriter, chunks
+from worker.ingest.records import Records
+from worker.ingest.writer import ShardWriter
 from worker.schema.batch import Partition
 from worker.serving.snapshot import Snapshot
 from worker.store.store import Store
@@ -16,12 +17,18 @@ from worker.store.store import Store
 
 def decode(settings, *records):
     """Each record is `(topic's role, seconds, bytes or anything to write as JSON)`."""
-    by_partition = {}
-    for offset, (topic, at, value) in enumerate(records):
-        value = value if value is None or isinstance(value, bytes) else msgspec.json.encode(value)
-        record = SimpleNamespace(offset=offset, timestamp=round(at * 1000), value=value)
-        by_partition.setdefault(Partition(settings.topic(topic), 0, "id"), []).append(record)
-    return Decoder(settings).decode(split(by_partition))
+    roles = list(dict.fromkeys(role for role, _, _ in records))
+    rows = sorted(
+        (roles.index(role), offset, round(at * 1000), b"" if value is None else _bytes(value))
+        for offset, (role, at, value) in enumerate(records)
+    )
+    *columns, values = zip(*rows, strict=True)
+    ends = {Partition(settings.topic(role), 0, "id"): len(records) for role in roles}
+    return Decoder(settings).decode(split(Records(ends, *np.array(columns), list(values))))
+
+
+def _bytes(value):
+    return value if isinstance(value, bytes) else msgspec.json.encode(value)
 
 
 class Direct:
@@ -33,9 +40,9 @@ class Direct:
     def count(self, *records, clock=0):
         batch = decode(self.store.settings, *records)
         stamp(batch, [clock] * len(batch.partitions), time.time())
-        for rows in chunks(batch):
-            for catalog in self.store.catalogs:
-                ShardWriter(catalog, batch).ingest(rows, [], lambda _, new: self.refused.extend(new.values()))
+        for writer in (ShardWriter(catalog, batch) for catalog in self.store.catalogs):
+            for rows in writer.chunks():
+                writer.ingest(rows, [], lambda _, new: self.refused.extend(new.values()))
 
     def experiment(self, name):
         snapshot = Snapshot(self.store, only=name)

@@ -9,6 +9,7 @@ from worker.cli.options import with_settings
 from worker.cli.output import print_table, printable
 from worker.errors import UserError
 from worker.ingest.decode import Decoder, split
+from worker.ingest.records import unpack
 from worker.schema.batch import BAD, IMPRESSION, OTHER_TYPE, Batch, split_place
 from worker.settings import Settings
 from worker.telemetry import logs
@@ -51,7 +52,10 @@ def command(settings: Settings, newest: int) -> None:
     logs.configure()
     decoder, refused = Decoder(settings), 0
     for topic in settings.event_topics:
-        batches = (decoder.decode(split(records)) for records in kafka.read_to_end(settings, [topic], newest))
+        pieces = (
+            piece for polled in kafka.read_to_end(settings, [topic], newest) for piece in unpack(polled)
+        )
+        batches = (decoder.decode(split(piece)) for piece in pieces)
         lines = [line for batch in batches for line in _lines(decoder, batch, newest)]
         lines = sorted(lines, key=lambda line: line[0])[-newest:]
         click.secho(topic if lines else f"{topic} is empty or does not exist", bold=True)

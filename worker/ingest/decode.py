@@ -1,7 +1,6 @@
 """From Kafka records to a batch of events. Work is done by column, and names are checked once a batch."""
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -9,6 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from worker.bandit.evidence import Ints
+from worker.ingest.records import Records
 from worker.schema import limits
 from worker.schema.batch import (
     BAD,
@@ -19,7 +19,6 @@ from worker.schema.batch import (
     REWARD,
     Batch,
     Cell,
-    Partition,
 )
 from worker.schema.documents import JSON_ERRORS, split_array, strip
 from worker.schema.events import Shape, read_mapping, type_word
@@ -27,26 +26,22 @@ from worker.schema.requests import HOLDOUT, Problem
 from worker.settings import Settings
 
 _LATEST_MS = 2**47
-_value, _offset, _timestamp = attrgetter("value"), attrgetter("offset"), attrgetter("timestamp")
 
 
-def split(records: dict[Partition, list[Any]]) -> Batch:
+def split(records: Records) -> Batch:
     """A batch whose events have their place, time and bytes, and are not yet decoded."""
-    flat = [record for some in records.values() for record in some]
-    values = list(map(_value, flat))
-    events = np.zeros(len(flat), EVENT)
-    events["partition"] = np.repeat(np.arange(len(records)), list(map(len, records.values())))
-    events["place"] = np.fromiter(map(_offset, flat), np.int64, len(flat)) << INDEX_BITS
-    events["time"] = np.fromiter(map(_timestamp, flat), np.int64, len(flat)).clip(0, _LATEST_MS)
-    batch = Batch(list(records), events, values, [Cell()], {})
+    values, events = records.values, np.zeros(len(records.values), EVENT)
+    events["partition"], events["place"] = records.partition, records.offsets << INDEX_BITS
+    events["time"] = records.times.clip(0, _LATEST_MS)
+    batch = Batch(list(records.ends), events, values, [Cell()], {})
     if all(value and value[0] == 123 and len(value) <= limits.RECORD_BYTES for value in values):  # "{"
         return batch
     batch.values, firsts = [], []
     for value in values:
         firsts.append(len(batch.values))
-        elements = _elements(value or b"")
+        elements = _elements(value)
         if isinstance(elements, Problem):
-            batch.problems[len(batch.values)], elements = elements, [value or b""]
+            batch.problems[len(batch.values)], elements = elements, [value]
         batch.values += elements
     sizes = np.diff([*firsts, len(batch.values)])
     batch.events = np.repeat(events, sizes)

@@ -3,7 +3,6 @@
 import threading
 import time
 from contextlib import ExitStack, closing
-from typing import Any
 
 import numpy as np
 import structlog
@@ -14,11 +13,12 @@ from worker.ingest.clocks import Clocks, Pace, stamp
 from worker.ingest.dead_letters import DeadLetters
 from worker.ingest.decode import Decoder, split
 from worker.ingest.offsets import Offsets, Targets
+from worker.ingest.records import Records, unpack
 from worker.ingest.source import Source
 from worker.ingest.upkeep import Upkeep
-from worker.ingest.writer import ShardWriter, chunks, reached
+from worker.ingest.writer import ShardWriter, reached
 from worker.kafka import RebuildError
-from worker.schema.batch import INDEX_BITS, Batch, Partition, Position
+from worker.schema.batch import EVENT, INDEX_BITS, Batch, Cell, Partition, Position
 from worker.settings import Settings
 from worker.store.shard import StaleError
 from worker.store.store import Store, wait_for_store
@@ -103,18 +103,20 @@ class Ingest:
             self._next_tick = started + _TICK
             self._look_at_kafka()
         is_busy = self._upkeep.has_work or self._pace.has_backlog
-        records = self._source.poll(0.02 if is_busy else self._next_tick - started)
+        polled = self._source.poll(0.02 if is_busy else self._next_tick - started)
         if self._source.adrift.is_set():
             return
-        if records or (is_tick and self._source.mine):
-            batch = self._decoder.decode(split(records))
-            self._count(batch, self._targets(records, self._source.mine if is_tick else list(records)))
-        if is_tick:
+        for records in unpack(polled):
+            self._count(self._decoder.decode(split(records)), self._targets(records))
+        if is_tick and self._source.mine:
+            # Clocks move without records, and offsets pass the markers of transactions.
+            idle = {each: self._target(each, self._source.offset(each), []) for each in self._source.mine}
+            self._count(Batch([], np.zeros(0, EVENT), [], [Cell()], {}), idle)
             self._source.commit({each: self._position(each).offset for each in self._source.mine})
         if is_tick or self._pace.has_backlog:
             self._keep_pace()
         self._upkeep.step(self._source.mine, is_tick)
-        if records and not is_busy:
+        if polled and not is_busy:
             time.sleep(max(started + _SHORTEST_STEP - time.monotonic(), 0))
 
     def _resume(self) -> None:
@@ -136,29 +138,31 @@ class Ingest:
         """That of the shard which is furthest behind."""
         return min(offsets.positions[partition.key] for offsets in self._offsets)
 
-    def _targets(self, records: dict[Partition, list[Any]], partitions: list[Partition]) -> Targets:
-        """Where these partitions will stand once the records are counted."""
-        targets = {}
-        for partition in partitions:
-            some, old = records.get(partition, []), self._position(partition)
-            offset = some[-1].offset + 1 if some else self._source.offset(partition)
-            times = [record.timestamp for record in some[:: len(some) // 64 + 1]]
-            clock = self._clocks.advance(partition, old.clock, offset, times, time.time())
-            targets[partition] = old._replace(place=offset << INDEX_BITS, clock=clock)
-        return targets
+    def _targets(self, records: Records) -> Targets:
+        """Where their partitions will stand once the records are counted."""
+        times = np.split(records.times, records.partition.searchsorted(range(1, len(records.ends))))
+        return {
+            partition: self._target(partition, end, some[:: len(some) // 64 + 1].tolist())
+            for (partition, end), some in zip(records.ends.items(), times, strict=True)
+        }
+
+    def _target(self, partition: Partition, offset: int, times: list[int]) -> Position:
+        old = self._position(partition)
+        clock = self._clocks.advance(partition, old.clock, offset, times, time.time())
+        return old._replace(place=offset << INDEX_BITS, clock=clock)
 
     def _count(self, batch: Batch, targets: Targets) -> None:
         stamp(batch, [targets[partition].clock for partition in batch.partitions], time.time())
-        writers = [ShardWriter(offsets.catalog, batch) for offsets in self._offsets]
-        for rows in list(chunks(batch)) or [np.arange(0)]:
-            reach = self._reach(batch, int(rows[-1]) + 1 if len(rows) else 0, targets)
-            for offsets, writer in zip(self._offsets, writers, strict=True):
+        for offsets in self._offsets:
+            writer, left = ShardWriter(offsets.catalog, batch), targets
+            for rows in writer.chunks():
+                reach = self._reach(batch, int(rows[-1]) + 1 if len(rows) else 0, left)
                 moves = offsets.ahead_of(reach)
                 unread = rows[reached(batch, rows, offsets.positions)]
-                writer.ingest(unread, offsets.swaps(moves), self._dead_letters.send)
+                counted = writer.ingest(unread, offsets.swaps(moves), self._dead_letters.send)
                 offsets.moved(moves)
-            targets = {each: at for each, at in targets.items() if reach.get(each) != at}
-            self._upkeep.counted(len(rows))
+                left = {each: at for each, at in left.items() if reach.get(each) != at}
+                self._upkeep.counted(offsets.catalog.shard, counted)
 
     def _reach(self, batch: Batch, done: int, targets: Targets) -> Targets:
         """The positions after the batch's first `done` rows. One may lie inside a record."""

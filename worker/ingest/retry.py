@@ -12,7 +12,7 @@ import numpy as np
 from worker.ingest.clocks import stamp
 from worker.ingest.dead_letters import Letter, read_letters
 from worker.ingest.decode import Decoder
-from worker.ingest.writer import Refusals, ShardWriter, chunks
+from worker.ingest.writer import Refusals, ShardWriter
 from worker.schema.batch import EVENT, Batch, Cell
 from worker.schema.requests import Problem
 from worker.store.ledger import Ledger
@@ -55,10 +55,9 @@ def retry(store: Store, reason: str | None) -> tuple[int, Counter[str]]:
     for letters in filter(None, outstanding(store, reason)):
         batch = decoder.decode(_batch(letters, store.settings.event_topics))
         stamp(batch, [int(time.time())] * len(batch.partitions), time.time())
-        writers = [ShardWriter(catalog, batch) for catalog in store.catalogs]
-        for rows in chunks(batch):
-            tried, refusals = set[int](), Refusals()
-            for writer in writers:
+        tried, refusals = set[int](), Refusals()
+        for writer in (ShardWriter(catalog, batch) for catalog in store.catalogs):
+            for rows in writer.chunks():
                 while True:
                     try:
                         waiting, refused = writer.retry(rows)
@@ -67,6 +66,6 @@ def retry(store: Store, reason: str | None) -> tuple[int, Counter[str]]:
                         writer.catalog.sync()
                 tried.update(waiting)
                 refusals |= refused
-            counted += len(tried) - len(refusals)
-            still.update(problem.code for problem in refusals.values())
+        counted += len(tried) - len(refusals)
+        still.update(problem.code for problem in refusals.values())
     return counted, still

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from worker import kafka
 from worker.schema.batch import Partition
 from worker.store import buckets, expiry, ledger
+from worker.store.shard import Shard
 from worker.store.store import Store
 
 _EVENTS_A_SWEEP = 1500
@@ -17,24 +18,25 @@ class Upkeep:
     def __init__(self, store: Store, topics: kafka.Topics, partitions: list[Partition]) -> None:
         self._store, self._topics, self._partitions = store, topics, partitions
         self._shards = [catalog.shard for catalog in store.catalogs]
-        self._unswept, self._behind = 0, False
+        self._unswept = dict.fromkeys(self._shards, 0)
+        self._behind: set[Shard] = set()
         self._tidying: Iterator[None] | None = None
         self._next_pruning = time.monotonic() + 60
 
     @property
     def has_work(self) -> bool:
-        return self._behind or self._tidying is not None
+        return bool(self._behind or self._tidying)
 
-    def counted(self, events: int) -> None:
-        self._unswept += events
-        if self._unswept >= _EVENTS_A_SWEEP * len(self._shards):
-            self._sweep()
+    def counted(self, shard: Shard, events: int) -> None:
+        self._unswept[shard] += events
+        if self._unswept[shard] >= _EVENTS_A_SWEEP:
+            self._sweep(shard)
 
     def step(self, mine: list[Partition], is_tick: bool) -> None:
         """Chores that no event calls for fall to whoever reads the first partition."""
         is_janitor = self._partitions[0] in mine
-        if self._behind or (is_tick and is_janitor):
-            self._sweep()
+        for shard in self._shards if is_tick and is_janitor else list(self._behind):
+            self._sweep(shard)
         if is_tick and is_janitor:
             self._tidying = self._tidying or self._tidy()
         if self._tidying:
@@ -44,11 +46,11 @@ class Upkeep:
                     self._tidying = tidying
                     break
 
-    def _sweep(self) -> None:
-        shards, self._unswept = self._shards, 0
-        for _ in range(_STEPS):
-            shards = [shard for shard in shards if expiry.sweep(shard, self._partitions)]
-        self._behind = bool(shards)
+    def _sweep(self, shard: Shard) -> None:
+        self._unswept[shard] = 0
+        self._behind.add(shard)
+        if not all(expiry.sweep(shard, self._partitions) for _ in range(_STEPS)):
+            self._behind.remove(shard)
 
     def _tidy(self) -> Iterator[None]:
         for catalog in self._store.catalogs:

@@ -19,26 +19,13 @@ from worker.store.ledger import Ledger, Place
 log = structlog.get_logger()
 Refusals = dict[int, Problem]
 
-# A script call holds Redis for some 10 ms with either this many events or this many cells.
-_EVENTS_A_CALL, _CELLS_A_CALL = 2000, 300
+# About how many microseconds of Redis one script call may take, and what each thing in it takes.
+_CALL, _EVENT, _REWARD, _CELL_MINUTE, _EXPERIMENT = 14_000, 4, 16, 12, 50
 _CAPS = {
     "arms": f"the experiment has reached the limit of {limits.ARMS_PER_EXPERIMENT} arms",
     "experiments": "the cap on undeclared experiments (--max-experiments) is reached: declare this one",
     "cells": "the cap on cells (--max-cells) is reached: declare this arm",
 }
-
-
-def chunks(batch: Batch) -> Iterator[Ints]:
-    """The batch's rows, as many at a time as one script call should take."""
-    start = 0
-    while start < len(batch.events):
-        cells = batch.events["cell"][start : start + _EVENTS_A_CALL]
-        size = len(cells)
-        if len(batch.cells) > _CELLS_A_CALL:
-            firsts = np.sort(np.unique(cells, return_index=True)[1])
-            size = int(firsts[_CELLS_A_CALL]) if len(firsts) > _CELLS_A_CALL else size
-        yield np.arange(start, start + size)
-        start += size
 
 
 def places(batch: Batch, rows: list[int]) -> list[Place]:
@@ -60,12 +47,31 @@ class ShardWriter:
     def __init__(self, catalog: Catalog, batch: Batch) -> None:
         self.catalog, self._batch = catalog, batch
         shard = catalog.shard
-        names = {cell.experiment for cell in batch.cells}
-        owners = {name: shard_of(name, shard.of) if name else 0 for name in names}
-        self._is_mine = np.array([owners[cell.experiment] == shard.index for cell in batch.cells])
+        numbers: dict[str, int] = {}
+        self._experiment = np.array(
+            [numbers.setdefault(cell.experiment, len(numbers)) for cell in batch.cells]
+        )
+        owners = np.array([shard_of(name, shard.of) if name else 0 for name in numbers])
+        self._is_mine = (owners == shard.index)[self._experiment]
 
-    def ingest(self, rows: Ints, offsets: list[Swap], dead_letter: Callable[[Batch, Refusals], None]) -> None:
-        """Kafka has each dead letter before the offsets move past its event."""
+    def chunks(self) -> Iterator[Ints]:
+        """All the batch's rows, as many at a time as one script call should take; at least one chunk."""
+        events, start = self._batch.events, 0
+        work = np.flatnonzero(self._is_mine[events["cell"]] | (events["kind"] == BAD))
+        while True:
+            some = events.take(work[: _CALL // _EVENT])
+            costs = np.where(some["kind"] == REWARD, _REWARD, _EVENT)
+            costs[np.unique(some["time"] // 60_000 << 31 | some["cell"], return_index=True)[1]] += (
+                _CELL_MINUTE
+            )
+            costs[np.unique(self._experiment[some["cell"]], return_index=True)[1]] += _EXPERIMENT
+            work = work[costs.cumsum().searchsorted(_CALL, side="right") :]
+            yield np.arange(start, start := int(work[0]) if len(work) else len(events))
+            if not len(work):
+                return
+
+    def ingest(self, rows: Ints, offsets: list[Swap], dead_letter: Callable[[Batch, Refusals], None]) -> int:
+        """Returns how many were this shard's. Kafka has each dead letter before the offsets pass it."""
         events, sent = self._batch.events, set[int]()
         mine = rows[self._is_mine[events["cell"][rows]]]
         others, rewards = (int((events["kind"][mine] == kind).sum()) for kind in (OTHER_TYPE, REWARD))
@@ -84,6 +90,7 @@ class ShardWriter:
             return Changes(offsets, ledger.swaps(), read | counters)
 
         self._count(rows, changes)
+        return len(mine)
 
     def retry(self, rows: Ints) -> tuple[list[int], Refusals]:
         """Counts the rows that this shard once refused and now accepts. Returns those tried, and refused."""

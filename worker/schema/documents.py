@@ -18,7 +18,8 @@ _separator = re.compile(r"\s*([,\]])\s*")
 
 
 def strip(document: bytes) -> bytes:
-    return document.removeprefix(codecs.BOM_UTF8).strip()
+    """Only JSON's own white space, so that a document is as valid stripped as not."""
+    return document.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n")
 
 
 def split_array(array: bytes) -> list[Any]:
