@@ -1,6 +1,6 @@
 """Joined events a second on one core, beside three peers.
 
-Each program is started and given some traffic, so that start-up and joining the group are over. Then, three
+Each program is started and given some traffic, so that start-up and joining the group are over. Then, five
 times in turn, each drains the same backlog of 100,000 decisions (see `traffic`) from 4 partitions a topic;
 the figure is the median. The counts of every program that counts must equal the traffic's. A peer has
 finished when it has committed its offsets. `ingest` leaves out Quix Streams, which takes longest.
@@ -56,7 +56,7 @@ def _rates(bench: Bench, arrays: dict[str, int], peers: dict[str, object]) -> di
         for name in rigs:
             drain(name, 5000, 99)
         size = bench.size(100_000)
-        rates = bench.medians(**{name: lambda turn, name=name: drain(name, size, turn) for name in rigs})
+        rates = bench.medians(5, **{name: lambda turn, name=name: drain(name, size, turn) for name in rigs})
         for name in rigs.keys() - {"reader"}:
             rigs[name].check_counts()
         shares = (f"{name} {rig.cpu(slice(1)) / rig.events * 1e6:.1f}" for name, rig in rigs.items())

@@ -2,7 +2,7 @@
 
 backlog: one connection asks for 250 selections a second, first of an idle worker and then for as long as
 it drains 300,000 decisions of the same experiment. A request that an earlier one has delayed is timed from
-when it was due. The figure is the median of three such pairs.
+when it was due. The figure is the median of five such pairs.
 
 freshness: 200 times, after a random pause, a reward puts the other of two arms far ahead. The time runs from
 Kafka's acknowledgement to the first selection of that arm, asked for every 2 ms.
@@ -68,7 +68,7 @@ def backlog(bench: Bench) -> Iterator[Figure]:
                 rig.write(Traffic(bench.size(300_000), turn), writer)
             return p99_during(worker, rig.wait)
 
-        p99 = bench.medians(idle=lambda _: p99_during(worker, lambda: time.sleep(4)), draining=draining)
+        p99 = bench.medians(5, idle=lambda _: p99_during(worker, lambda: time.sleep(4)), draining=draining)
     yield Figure("selection p99 during a backlog", p99["draining"], "ms", "when idle", p99["idle"], most=2)
 
 

@@ -24,7 +24,7 @@ from benchmarks.traffic import Counts, Traffic
 from tests.support import Site, Worker, eventually
 from worker.sandbox.process import Process, check
 from worker.sandbox.servers import Kafka, Redis
-from worker.store.keys import Keys
+from worker.store.keys import Keys, shard_of
 from worker.store.scripts import script
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -63,10 +63,10 @@ class Bench(contextlib.ExitStack):
     def size(self, full: int) -> int:
         return max(full // 5, 1) if self.is_quick else full
 
-    def medians(self, **trials: Callable[[int], float]) -> dict[str, float]:
-        """The trials take turns for three rounds, so that a slow minute of the machine is slow for all."""
-        rounds = [[trial(turn) for trial in trials.values()] for turn in range(1 if self.is_quick else 3)]
-        return dict(zip(trials, map(median, zip(*rounds, strict=True)), strict=True))
+    def medians(self, rounds: int, **trials: Callable[[int], float]) -> dict[str, float]:
+        """The trials take turns, so that a slow minute of the machine is slow for all."""
+        turns = [[trial(turn) for trial in trials.values()] for turn in range(1 if self.is_quick else rounds)]
+        return dict(zip(trials, map(median, zip(*turns, strict=True)), strict=True))
 
 
 class Rig(Site):
@@ -79,7 +79,8 @@ class Rig(Site):
         self.processes: list[Process] = [self.enter_context(server)]
         self.redis = self.enter_context(redis.Redis.from_url(server.url, decode_responses=True))
         self._raw_redis = self.enter_context(redis.Redis.from_url(server.url))
-        self.keys, self.partitions = Keys(self.settings.namespace, 0), partitions
+        self.keys = [Keys(self.settings.namespace, shard) for shard in range(self.settings.shards or 1)]
+        self.partitions = partitions
         self.folder = server.folder
         self.events, self.expected = 0, Counts()
         self._longest = 0, "none over 1 ms"
@@ -141,7 +142,7 @@ class Rig(Site):
         return {place: self.onlooker.get_watermark_offsets(place)[1] for place in places}
 
     def counted(self) -> int:
-        return int(self.redis.hget(self.keys["counters"], "events") or 0)
+        return sum(int(self.redis.hget(keys["counters"], "events") or 0) for keys in self.keys)
 
     def has_read_all(self) -> bool:
         return self.counted() >= self.events
@@ -166,7 +167,8 @@ class Rig(Site):
         def wrong() -> int:
             found: Counts = Counter()
             for kind, experiment in {key[:2] for key in self.expected}:
-                for arm, value in self.redis.hgetall(self.keys.of_experiment(experiment)[kind]).items():
+                keys = self.keys[shard_of(experiment, len(self.keys))].of_experiment(experiment)
+                for arm, value in self.redis.hgetall(keys[kind]).items():
                     found[kind, experiment, arm] = float(value)
             return len((found - self.expected) + (self.expected - found))
 

@@ -23,13 +23,14 @@ SHAPES: dict[str, dict] = {
     "10,000 arms": {"arms": 10_000},
     "100 experiments": {"experiments": 100},
     "1,000 experiments": {"experiments": 1000},
+    "1,000 experiments, 16 shards": {"experiments": 1000, "shards": 16},
     "1 partition": {"partitions": 1},
     "64 partitions": {"partitions": 64},
 }
 
 
-def _measure(bench: Bench, name: str, partitions: int = 4, **shape) -> tuple[float, Figure]:
-    with Rig(bench, partitions) as rig:
+def _measure(bench: Bench, name: str, partitions: int = 4, shards: int = 1, **shape) -> tuple[float, Figure]:
+    with Rig(bench, partitions, shards=shards) as rig:
         mapping = rig.folder / "mapping.toml"
         mapping.write_text(MAPPING if shape.get("style") == "mapped" else "")
         rig.start(roles="ingest", mapping=mapping)

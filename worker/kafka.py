@@ -140,7 +140,6 @@ def consumer(settings: Settings, **overrides: Any) -> Any:
         "session_timeout_ms": 6_000,
         "heartbeat_interval_ms": 1_000,
         "max_poll_interval_ms": 60_000,
-        "fetch_max_wait_ms": 100,
         "fetch_max_bytes": 4 << 20,
         "max_poll_records": 50_000,
         "metrics_enabled": False,

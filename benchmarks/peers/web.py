@@ -1,4 +1,4 @@
-"""Two HTTP peers under the worker's own uvicorn options: python -m benchmarks.peers.web bare|fastapi PORT"""
+"""Two HTTP peers on stock uvicorn: python -m benchmarks.peers.web bare|fastapi PORT"""
 
 import gc
 import math
@@ -11,6 +11,8 @@ import redis.asyncio
 import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel
+
+from worker.serving.server import UVICORN
 
 ANSWER = b'{"experiment":"slot-0","decision_id":"0123456789abcdef0123456789abcdef","arm":"ad-0"}'
 HEADERS = (b"content-type", b"application/json"), (b"content-length", b"%d" % len(ANSWER))
@@ -52,16 +54,5 @@ async def select(request: Request) -> Answer:
 gc.freeze()
 gc.set_threshold(200_000)
 print("ready", flush=True)
-uvicorn.run(
-    {"bare": bare, "fastapi": fastapi}[sys.argv[1]],
-    port=int(sys.argv[2]),
-    loop="uvloop",
-    http="httptools",
-    ws="none",
-    lifespan="off",
-    log_config=None,
-    access_log=False,
-    proxy_headers=False,
-    server_header=False,
-    timeout_keep_alive=620,
-)
+app = {"bare": bare, "fastapi": fastapi}[sys.argv[1]]
+uvicorn.run(app, port=int(sys.argv[2]), loop="uvloop", http="httptools", **UVICORN)

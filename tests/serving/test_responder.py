@@ -34,6 +34,13 @@ def test_requests_are_answered_with_their_key_and_headers(site, worker):
     eventually(lambda: worker.metrics().total("bandit_selections_total"), len(POLICIES) + 4)
 
 
+def test_a_change_is_in_force_on_the_topic_once_its_call_returns(site, worker):
+    for turn in range(8):
+        worker.declare("home", [f"arm-{turn}"])
+        site.send("requests", {"experiment": "home"}, key=b"%d" % turn)
+        assert json.loads(decisions(site, turn + 1)[-1].value)["arm"] == f"arm-{turn}"
+
+
 def test_a_request_delivered_twice_gets_the_same_decision_id(site):
     worker = site.serve(roles="select")
     (sent,) = site.send("requests", {"experiment": "home", "arms": ["a"]}, key=b"k")

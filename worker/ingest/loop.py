@@ -26,7 +26,7 @@ from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
 _TICK = 1.0
-_SHORTEST_STEP = 0.025  # a trickle is gathered for this long, since each step has a fixed cost
+_SHORTEST_STEP = 0.05  # a trickle is gathered for this long, since each step has a fixed cost
 
 
 def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:

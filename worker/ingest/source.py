@@ -54,6 +54,7 @@ class Source:
             self._consumer, sorted({each.topic for each in partitions}), self.adrift
         )
         self.mine: list[Partition] = []
+        self._committed: dict[Partition, int] = {}
         # The new ends of partitions whose tail Kafka has lost.
         self._truncated: dict[Partition, int] = {}
 
@@ -118,8 +119,13 @@ class Source:
         return int(self._consumer.position(address_of(partition), kafka.TIMEOUT_MS) or 0)
 
     def commit(self, offsets: dict[Partition, int]) -> None:
-        if offsets:
+        if offsets != self._committed:
+            self._committed = offsets
             committed = {
                 address_of(each): OffsetAndMetadata(offset, "", -1) for each, offset in offsets.items()
             }
-            self._consumer.commit_async(committed, callback=lambda *_: None)
+            self._consumer.commit_async(committed, callback=self._note_commit)
+
+    def _note_commit(self, offsets: Any, response: Any) -> None:
+        if isinstance(response, Exception):
+            self._committed = {}

@@ -181,6 +181,7 @@ class Api:
             result = await asyncio.to_thread(change)
         except (UnavailableError, UserError) as error:
             raise RefusalError("unavailable", f"{error}; try again") from None
+        self._slot["changes"] += 1  # the responders look at this before they answer
         await snapshot.part_of(name).refresh()
         if snapshot.store.settings.processes > 1:
             await asyncio.sleep(1.5 * IDLE_INTERVAL)

@@ -10,7 +10,7 @@ from typing import Any
 import uvloop
 
 from worker.schema.definitions import Definition
-from worker.serving.snapshot import IDLE_INTERVAL, Snapshot
+from worker.serving.snapshot import IDLE_INTERVAL, SLOWEST_INTERVAL, Snapshot
 from worker.settings import Settings
 from worker.store.store import wait_for_store
 from worker.telemetry.board import Slot
@@ -41,8 +41,11 @@ async def first_snapshot(
     return None
 
 
-async def until_stopped(snapshot: Snapshot, stop: threading.Event, chore: Callable[[], None]) -> None:
-    following = asyncio.create_task(snapshot.keep_fresh())
+async def until_stopped(
+    snapshot: Snapshot, stop: threading.Event, is_eager: bool, chore: Callable[[], None] = lambda: None
+) -> None:
+    """A process that is not eager follows the store slowly, and freshens the snapshot when it needs it."""
+    following = asyncio.create_task(snapshot.keep_fresh(0.0 if is_eager else SLOWEST_INTERVAL))
     while not stop.is_set() and not following.done():
         chore()
         await asyncio.wait([following], timeout=0.25)

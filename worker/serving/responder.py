@@ -22,6 +22,7 @@ from worker.telemetry.board import Slot
 
 _OLDEST_SECONDS = 60
 _CHECK_SECONDS = 2.0
+_PATIENCE_SECONDS = 0.05  # with Redis, before answering from the last snapshot
 _read = RequestReader(TopicRequest).read
 _encode = msgspec.json.Encoder().encode
 _TOO_LARGE = RefusalError(
@@ -34,9 +35,14 @@ def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
     async def serve() -> None:
         if not (snapshot := await first_snapshot(settings, slot, stop)):
             return
-        selector, loop = Selector(snapshot), asyncio.get_running_loop()
+        selector, loop, known = Selector(snapshot), asyncio.get_running_loop(), 0.0
 
         async def answer(requests: Requests) -> list[Reply]:
+            nonlocal known
+            changes, now = slot.board.total("changes"), time.monotonic()
+            stale = [part for part in snapshot.parts if changes != known or part.due < now]
+            known = changes
+            await snapshot.freshen(stale, _PATIENCE_SECONDS)
             return selector.answer(requests)
 
         def session() -> None:
@@ -48,7 +54,7 @@ def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
             )
 
         responding = asyncio.to_thread(kafka.keep_running, session, stop, slot, ("responder_blocked", 1))
-        await asyncio.gather(responding, until_stopped(snapshot, stop, lambda: None))
+        await asyncio.gather(responding, until_stopped(snapshot, stop, is_eager=False))
         await snapshot.freshen()  # flushes the last selections
 
     run_loop(serve())
@@ -67,7 +73,7 @@ def _respond(
             stop.wait(_CHECK_SECONDS)
             return
         # The group is not the store's: a new store must not answer the old requests again.
-        options = {"auto_offset_reset": "earliest", "max_poll_records": 1000, "fetch_max_wait_ms": 500}
+        options = {"auto_offset_reset": "earliest", "max_poll_records": 1000}
         stack.callback(
             kafka.close, consumer := kafka.consumer(settings, group_id=settings.namespace, **options)
         )

@@ -14,12 +14,23 @@ from worker.serving import monitor
 from worker.serving.api import Api
 from worker.serving.http import App
 from worker.serving.lifetime import first_snapshot, run_loop, until_stopped
+from worker.serving.protocol import OneWriteProtocol
 from worker.serving.selector import Selector
 from worker.settings import Settings
 from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
-_DRAIN_SECONDS = 10
+UVICORN: dict[str, Any] = {
+    "ws": "none",
+    "lifespan": "off",
+    "log_config": None,
+    "access_log": False,
+    "proxy_headers": False,
+    "server_header": False,
+    # Longer than load balancers keep an idle connection, so that they are the ones to close it.
+    "timeout_keep_alive": 620,
+    "timeout_graceful_shutdown": 10,
+}
 
 
 class _Server(uvicorn.Server):
@@ -44,20 +55,7 @@ def run(
     async def serve() -> None:
         api = Api(slot, is_ready)
         app = App(settings, slot, api)
-        config = uvicorn.Config(
-            app,
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            # Longer than load balancers keep an idle connection, so that they are the ones to close it.
-            timeout_keep_alive=620,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
-        )
-        server = _Server(config)
+        server = _Server(uvicorn.Config(app, http=OneWriteProtocol, **UVICORN))
         listening = asyncio.create_task(server.serve([listener]))
         snapshot = await first_snapshot(settings, slot, stop, first)
         if snapshot:
@@ -72,7 +70,7 @@ def run(
                 slot.beat()
                 slot.observe("http", app.latencies)
 
-            await until_stopped(snapshot, stop, chore)
+            await until_stopped(snapshot, stop, "select" in settings.roles, chore)
         server.should_exit = True
         await listening
         if snapshot:

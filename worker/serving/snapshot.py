@@ -187,7 +187,7 @@ class Snapshot:
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(asyncio.gather(*refreshes)), patience)
 
-    async def keep_fresh(self, least_wait: float = 0.0) -> None:
+    async def keep_fresh(self, least_wait: float) -> None:
         async def follow(part: Part) -> None:
             while True:
                 await part.refresh()

@@ -19,6 +19,7 @@ _COLUMNS = {
         [
             "beat",
             "applied",
+            "changes",
             "joined",
             "serving",
             "ingest_blocked",
