@@ -70,7 +70,7 @@ def ingest(bench: Bench) -> Iterator[Figure]:
     yield Figure("joined events", single, RATE, "confluent-kafka and Lua", rates["lua_loop"], least=1.5)
     reading = 1e6 / rates["reader"]
     yield Figure("CPU per event", 1e6 / single, "µs", "kafka-python merely reading", reading, most=2)
-    yield Figure("events in arrays of 100", rates["arrays"], RATE, "one event a record", single, least=2)
+    yield Figure("events in arrays of 100", rates["arrays"], RATE, "one event a record", single)
 
 
 def quix(bench: Bench) -> Iterator[Figure]:

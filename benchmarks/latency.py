@@ -1,8 +1,9 @@
-"""Two 99th percentiles, of a default worker that is free to use every core.
+"""Two 99th percentiles of a default worker.
 
 backlog: one connection asks for 250 selections a second, first of an idle worker and then for as long as
 it drains 300,000 decisions of the same experiment. A request that an earlier one has delayed is timed from
-when it was due. The figure is the median of five such pairs.
+when it was due. The figure is the median of five such pairs. Selection and ingest share one core, away from
+the servers; then all is left to the scheduler, and a request may wait behind a script of Redis's.
 
 freshness: 200 times, after a random pause, a reward puts the other of two arms far ahead. The time runs from
 Kafka's acknowledgement to the first selection of that arm, asked for every 2 ms.
@@ -17,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.figures import Figure
-from benchmarks.rig import Bench, Rig
+from benchmarks.rig import CORES, Bench, Rig, pinned
 from benchmarks.selection import prepare
 from benchmarks.traffic import Traffic
 from tests.support import Worker
@@ -59,8 +60,9 @@ def p99_during(worker: Worker, job: Callable[[], object]) -> float:
     return 1000 * float(np.percentile(times, 99))
 
 
-def backlog(bench: Bench) -> Iterator[Figure]:
-    with Rig(bench) as rig:
+def _backlog(bench: Bench, name: str, cores: list[int], most: float | None) -> Figure:
+    """The worker and its client run on `cores`, and the servers on the others, if there are any."""
+    with pinned(sorted({*CORES} - {*cores})), Rig(bench) as rig, pinned(cores):
         prepare(rig, worker := rig.start(), ["slot-0"])
 
         def draining(turn: int) -> float:
@@ -68,8 +70,15 @@ def backlog(bench: Bench) -> Iterator[Figure]:
                 rig.write(Traffic(bench.size(300_000), turn), writer)
             return p99_during(worker, rig.wait)
 
-        p99 = bench.medians(5, idle=lambda _: p99_during(worker, lambda: time.sleep(4)), draining=draining)
-    yield Figure("selection p99 during a backlog", p99["draining"], "ms", "when idle", p99["idle"], most=2)
+        p99 = bench.medians(5, idle=lambda _: p99_during(worker, lambda: time.sleep(3)), draining=draining)
+    return Figure(
+        f"selection p99 in a backlog, {name}", p99["draining"], "ms", "idle", p99["idle"], most=most
+    )
+
+
+def backlog(bench: Bench) -> Iterator[Figure]:
+    yield _backlog(bench, "the worker on one core", CORES[-1:], 2)
+    yield _backlog(bench, "the worker on Redis's cores", CORES, None)
 
 
 def freshness(bench: Bench) -> Iterator[Figure]:

@@ -32,6 +32,12 @@ def test_a_flood_of_experiments_stops_at_the_cap_and_declared_ones_still_count(m
     assert direct.cells("another") == {("another", "a", "", ""): (1, 0)}
 
 
+def test_experiments_up_to_the_cap_count_on_many_shards(make_direct):
+    direct = make_direct(shards=16)
+    direct.count(*(shown(f"slot-{n}") for n in range(1000)))
+    assert not direct.refused
+
+
 def test_segments_past_the_cap_count_for_their_arm(make_direct):
     direct = make_direct(max_segments=2)
     direct.count(*(shown(segment=f"user{n}") for n in range(100)))

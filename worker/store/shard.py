@@ -1,5 +1,6 @@
 """One shard: the keys that one script may change together."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -64,8 +65,9 @@ class Shard:
         return {key: Position.parse(text) for key, text in self.read("offsets").items()}
 
     def share(self, total: int) -> int:
-        """This shard's part of a cap on the whole store."""
-        return -(-total // self.of)
+        """This shard's part of a cap on the whole store, with room for the unevenness of hashing."""
+        even = total / self.of
+        return math.ceil(even + 4 * math.sqrt(even * (1 - 1 / self.of)))
 
     def caps(self) -> dict[str, int]:
         return {
