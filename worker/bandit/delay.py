@@ -7,7 +7,7 @@ import numpy as np
 from worker.bandit.evidence import Floats
 
 BINS = 48
-# Bin 0 holds delays under a second, which count as none. Bin b ends at ENDS[b] seconds.
+# Bin b ends at ENDS[b] seconds. The store puts delays under 8 seconds in bin 0, and they count as none.
 ENDS = 2.0 ** (np.arange(BINS) / 2)
 _AGES = np.concatenate([[0.0], ENDS])
 

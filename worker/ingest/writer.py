@@ -20,7 +20,7 @@ log = structlog.get_logger()
 Refusals = dict[int, Problem]
 
 # About how many microseconds of Redis one script call may take, and what each thing in it takes.
-_CALL, _EVENT, _REWARD, _CELL_MINUTE, _EXPERIMENT = 14_000, 4, 16, 12, 50
+_CALL, _EVENT, _REWARD, _CELL_MINUTE, _EXPERIMENT = 14_000, 4, 16, 20, 40
 _CAPS = {
     "arms": f"the experiment has reached the limit of {limits.ARMS_PER_EXPERIMENT} arms",
     "experiments": "the cap on undeclared experiments (--max-experiments) is reached: declare this one",
@@ -133,16 +133,17 @@ class ShardWriter:
 def judge(catalog: Catalog, batch: Batch, rows: Ints) -> tuple[Ints, Refusals]:
     """By the definitions in force: the rows to count, and those refused. Purged events are neither."""
     cells, rewards = batch.events["cell"][rows], batch.events["reward"][rows]
-    by_experiment: dict[str, list[int]] = {}
-    for cell in np.flatnonzero(np.bincount(cells)).tolist():
-        by_experiment.setdefault(batch.cells[cell].experiment, []).append(cell)
-    ranges, kept = np.zeros((len(batch.cells), 2)), np.ones(len(rows), bool)
-    for name, numbers in by_experiment.items():
-        record = catalog[name]
-        ranges[numbers] = record.reward_range
-        if record.purged_before:
-            purged = {key: Position.parse(text) for key, text in record.purged_before.items()}
+    used = np.flatnonzero(np.bincount(cells)).tolist()
+    names = [batch.cells[cell].experiment for cell in used]
+    kept = np.ones(len(rows), bool)
+    for name in set(names):
+        if before := catalog[name].purged_before:
+            purged = {key: Position.parse(text) for key, text in before.items()}
+            numbers = [cell for cell, its in zip(used, names, strict=True) if its == name]
             kept &= reached(batch, rows, purged) | ~np.isin(cells, numbers)
+    ranges = np.zeros((len(batch.cells), 2))  # right for the other cells too, as every range holds 0
+    for cell in np.unique(cells[rewards != 0]).tolist():
+        ranges[cell] = catalog[batch.cells[cell].experiment].reward_range
     in_range = (ranges[cells, 0] <= rewards) & (rewards <= ranges[cells, 1])
     refusals = {}
     for at in np.flatnonzero(kept & ~in_range).tolist():

@@ -1,5 +1,7 @@
 """Redis key names. All keys of a shard share one hash tag, so one script may touch them together."""
 
+from collections.abc import Iterable
+
 from xxhash import xxh3_64_intdigest
 
 # Scripts get the shard's keys, then each experiment's, in these orders.
@@ -27,10 +29,15 @@ def shard_of(experiment: str, shards: int) -> int:
 class Keys:
     def __init__(self, namespace: str, shard: int) -> None:
         self.prefix = f"{namespace}:{{{shard}}}:"
-        self.of_shard = [self[kind] for kind in SHARD_KEYS]
+        self._of_shard = [self[kind].encode() for kind in SHARD_KEYS]
+        self._prefixes = [f"{self[kind]}:".encode() for kind in EXPERIMENT_KEYS]
 
     def __getitem__(self, kind: str) -> str:
         return self.prefix + kind
+
+    def of_script(self, experiments: Iterable[str]) -> list[bytes]:
+        names = map(str.encode, experiments)
+        return self._of_shard + [prefix + name for name in names for prefix in self._prefixes]
 
     def of_experiment(self, experiment: str) -> dict[str, str]:
         return {kind: f"{self.prefix}{kind}:{experiment}" for kind in EXPERIMENT_KEYS}

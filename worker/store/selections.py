@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from worker.store.catalog import Catalog, new_token
 
-_PAGE = 500
+_PAGE = 250
 
 
 class Selected(NamedTuple):

@@ -35,9 +35,7 @@ class Shard:
     def run(
         self, name: str, arguments: dict[str, Any], *blobs: bytes, experiments: Iterable[str] = ()
     ) -> Any:
-        keys = self.keys.of_shard + [
-            key for each in experiments for key in self.keys.of_experiment(each).values()
-        ]
+        keys = self.keys.of_script(experiments)
         rest = (len(keys), *keys, msgspec.json.encode(arguments), *blobs)
         sha, source = script(name)
         with reaching(self.settings):

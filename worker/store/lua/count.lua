@@ -39,7 +39,10 @@ if #capped > 1 then return capped end
 
 for from = 1, #ARGV[3], 60 do
   local number, start, a, b, c, d, e, f = unpack_struct('<I4ddddddd', ARGV[3], from)
-  add(minutes_of(cells[number][1], cells[number][2]), start, {a, b, c, d, e, f}, 6)
+  local minutes = minutes_of(cells[number][1], cells[number][2])
+  local sum = minutes[start] -- events whose segments were dropped share a cell
+  if sum then a, b, c, d, e, f = a + sum[1], b + sum[2], c + sum[3], d + sum[4], e + sum[5], f + sum[6] end
+  minutes[start] = {a, b, c, d, e, f}
 end
 join(ARGV[2], cells)
 
@@ -47,7 +50,7 @@ for _, experiment in ipairs(experiments) do
   for cell, minutes in pairs(experiment.minutes) do
     for start, sums in pairs(minutes) do
       if not is_cut(experiment, start) then
-        add(experiment.totals, cell, sums, 3)
+        add(experiment.totals, cell, sums[1], sums[2], sums[3])
         add_to_bucket(experiment, cell, start, sums)
       end
     end
@@ -56,7 +59,7 @@ for _, experiment in ipairs(experiments) do
   if next(experiment.totals) then
     -- Readers see hours only when they start over, which they do after each tidying.
     local wait = next(experiment.hour_sums) and 10 or 3600
-    stage('ZADD', shard.due, {'LT', redis_now + wait, experiment.name})
+    stage('ZADD', shard.due, {'LT', digits(redis_now + wait), experiment.name})
   end
   stage_experiment(experiment)
 end

@@ -1,6 +1,7 @@
 #!lua flags=no-writes
 -- For each {epoch, version} of an experiment, the rows written since; all of them if the epoch is over.
--- Stops after `args.limit` rows. Each answer is {epoch, version reached, is more, fields, values}.
+-- Stops after `args.limit` rows and those of the same version.
+-- Each answer is {epoch, version reached, is more, fields, values}.
 --#include base
 -- A Redis that has just lost writes must not pass for one in which these experiments are empty.
 if meta.born ~= args.born or tonumber(meta.version) < tonumber(args.version) then return {'stale'} end
@@ -12,7 +13,9 @@ for number, known in ipairs(args.experiments) do
   local after = epoch == known[1] and known[2] or '0'
   local fields = call('ZRANGE', keys.changes, '(' .. after, '+inf', 'BYSCORE', 'LIMIT', 0, room)
   local reached = #fields > 0 and call('ZSCORE', keys.changes, fields[#fields]) or after
-  answers[number] = {epoch, reached, #fields == room and 1 or 0, table.concat(fields), hmget(keys.rows, fields)}
+  local is_more = #fields == room
+  if is_more then fields = call('ZRANGE', keys.changes, '(' .. after, reached, 'BYSCORE') end
+  answers[number] = {epoch, reached, is_more and 1 or 0, table.concat(fields), hmget(keys.rows, fields)}
   room = room - #fields - 5
 end
 return answers

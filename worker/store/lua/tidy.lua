@@ -17,7 +17,7 @@ for i = 1, #page[2], 2 do
     seen[field] = true
     local sums = numbers_of(page[2][i + 1])
     if is_cut(experiment, start) then
-      add(experiment.totals, cell, {-sums[1], -sums[2], -sums[3]}, 3)
+      add(experiment.totals, cell, -sums[1], -sums[2], -sums[3])
       deleted[#deleted + 1] = field
     elseif start < (kind == 'm' and args.buckets.minutes_from or args.buckets.hours_from) then
       add_to_bucket(experiment, cell, start, sums)

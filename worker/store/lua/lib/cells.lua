@@ -31,12 +31,12 @@ local function note(experiment, kind, name)
   return experiment.known[kind .. name]
 end
 
-local function cell_name(arm, segment, group) return arm .. '\255' .. segment .. '\255' .. group end
+local function cell_field(arm, segment, group) return 'c' .. arm .. '\255' .. segment .. '\255' .. group end
 
 -- The cell's number, and whether its segment was dropped; or false and the cap that refuses it.
 -- A declared arm is never refused, whatever else has flooded the store.
 local function admit(experiment, arm, segment, group, is_declared)
-  local name, caps = cell_name(arm, segment, group), args.caps
+  local name, caps = string.sub(cell_field(arm, segment, group), 2), args.caps
   local cell = lookup(experiment, 'c' .. name)
   if cell then return cell, false end
   local no_room = cells_in_shard >= caps.cells
@@ -66,18 +66,18 @@ end
 -- Calls `found(wanted, cell, cap)` for each {arm, segment, group, is_declared, ...} of the experiment.
 local function admit_all(experiment, found)
   local wanted, fields = experiment.said.cells, {}
-  for i, cell in ipairs(wanted) do fields[i] = 'c' .. cell_name(cell[1], cell[2], cell[3]) end
+  for i, cell in ipairs(wanted) do fields[i] = cell_field(cell[1], cell[2], cell[3]) end
+  local stored = hmget(experiment.cells, fields)
   experiment.known = {}
-  for i, value in ipairs(hmget(experiment.cells, fields)) do
-    experiment.known[fields[i]] = tonumber(value) or false
-  end
-  for _, want in ipairs(wanted) do
-    local cell, cap = admit(experiment, want[1], want[2], want[3], want[4])
+  for i, want in ipairs(wanted) do
+    local cell, cap = tonumber(stored[i]), false
+    if not cell then cell, cap = admit(experiment, want[1], want[2], want[3], want[4]) end
     if cell then experiment.arm_of[cell] = want[1] end
     found(want, cell, cap)
   end
+  if not admitting[experiment] then return end
   local written = {}
-  for field, value in pairs(admitting[experiment] or {}) do append(written, field, value) end
+  for field, value in pairs(admitting[experiment]) do append(written, field, value) end
   stage('HSET', experiment.cells, written)
-  if #written > 0 then stage('HSET', shard.meta, {'cells', cells_in_shard}) end
+  stage('HSET', shard.meta, {'cells', cells_in_shard})
 end

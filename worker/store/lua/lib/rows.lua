@@ -12,6 +12,11 @@ local function field_of(kind, first, second) return pack('<c1I4I4', kind, first,
 local DOUBLES = {'<d', '<dd', '<ddd', '<dddd', '<ddddd', '<dddddd'}
 local function numbers_of(value) return {unpack_struct(DOUBLES[#value / 8], value)} end
 
+-- Redis would format a whole number like any other, which is slower.
+local function digits(number)
+  return number % 1 == 0 and math.abs(number) < 2 ^ 53 and string.format('%d', number) or number
+end
+
 local function open_experiment(number, said)
   local experiment = experiment_keys(number)
   experiment.name, experiment.said = said.name, said
@@ -20,12 +25,13 @@ local function open_experiment(number, said)
   return experiment
 end
 
-local function add(sums, key, amounts, width)
+-- Adds three amounts to the sum under `key`.
+local function add(sums, key, a, b, c)
   local sum = sums[key]
   if sum then
-    for i = 1, width do sum[i] = sum[i] + amounts[i] end
+    sum[1], sum[2], sum[3] = sum[1] + a, sum[2] + b, sum[3] + c
   else
-    sums[key] = {unpack(amounts, 1, width)}
+    sums[key] = {a, b, c}
   end
 end
 
@@ -36,68 +42,87 @@ local function is_cut(experiment, start)
   return false
 end
 
--- Adds to the bucket in which a minute of that age belongs, if any.
-local function add_to_bucket(experiment, cell, start, amounts)
-  if start > args.buckets.to then return end
-  if start >= args.buckets.minutes_from then
-    add(experiment.row_sums, field_of('m', cell, start), amounts, 6)
-  elseif start >= args.buckets.hours_from then
-    add(experiment.hour_sums, field_of('h', cell, start - start % 3600), amounts, 3)
+-- Puts a minute's sums in the bucket where a minute of that age belongs, if any. Once for each minute.
+local function add_to_bucket(experiment, cell, start, sums)
+  local ages = args.buckets
+  if start > ages.to then return end
+  if start >= ages.minutes_from then
+    experiment.row_sums[field_of('m', cell, start)] = sums
+  elseif start >= ages.hours_from then
+    add(experiment.hour_sums, field_of('h', cell, start - start % 3600), sums[1], sums[2], sums[3])
   end
 end
 
 local function keys_of(map)
-  local keys = {}
-  for key in pairs(map) do keys[#keys + 1] = key end
+  local keys, count = {}, 0
+  for key in pairs(map) do
+    count = count + 1
+    keys[count] = key
+  end
   return keys
 end
 
 -- Appends to `written` each field of `sums`, and its stored value plus the sum.
 local function added_to_stored(key, sums, written)
-  local fields = keys_of(sums)
-  for i, value in ipairs(hmget(key, fields)) do
+  local fields, last = keys_of(sums), #written
+  local stored = hmget(key, fields)
+  for i = 1, #fields do
     local sum = sums[fields[i]]
-    if value then add(sums, fields[i], numbers_of(value), #sum) end
-    append(written, fields[i], pack(DOUBLES[#sum], unpack(sum)))
+    local width, a, b, c, d, e, f = #sum, unpack(sum)
+    if stored[i] then
+      local a0, b0, c0, d0, e0, f0 = unpack_struct(DOUBLES[width], stored[i])
+      a = a + a0
+      if b then b, c = b + b0, c + c0 end
+      if d then d, e, f = d + d0, e + e0, f + f0 end
+    end
+    written[last + 2 * i - 1], written[last + 2 * i] = fields[i], pack(DOUBLES[width], a, b, c, d, e, f)
   end
   return written
 end
 
 -- The two hashes by arm are for people and other programs; workers read the rows.
 local function stage_arm_totals(experiment)
-  local unnamed, fields = {}, {}
+  local arm_of, unnamed, fields = experiment.arm_of, {}, {}
   for cell in pairs(experiment.totals) do
-    if not experiment.arm_of[cell] then
-      unnamed[#unnamed + 1], fields[#fields + 1] = cell, field_of('n', cell)
-    end
+    if not arm_of[cell] then unnamed[#unnamed + 1], fields[#fields + 1] = cell, field_of('n', cell) end
   end
   for i, name in ipairs(hmget(experiment.rows, fields)) do
-    experiment.arm_of[unnamed[i]] = string.match(name, '^[^\255]*')
+    arm_of[unnamed[i]] = string.match(name, '^[^\255]*')
   end
-  local by_arm = {}
-  for cell, total in pairs(experiment.totals) do add(by_arm, experiment.arm_of[cell], total, 2) end
-  local arms = keys_of(by_arm)
-  for column, key in ipairs({experiment.impressions, experiment.rewards}) do
-    local written = {}
-    for i, value in ipairs(hmget(key, arms)) do
-      local amount = by_arm[arms[i]][column]
-      if amount ~= 0 or not value then append(written, arms[i], (tonumber(value) or 0) + amount) end
+  local shown, earned = {}, {}
+  for cell, total in pairs(experiment.totals) do
+    local arm = arm_of[cell]
+    shown[arm] = (shown[arm] or 0) + total[1]
+    if total[2] ~= 0 then earned[arm] = (earned[arm] or 0) + total[2] end
+  end
+  local function stage_sums(key, sums)
+    local arms, written = keys_of(sums), {}
+    local stored = hmget(key, arms)
+    for i, arm in ipairs(arms) do
+      if not stored[i] then earned[arm] = earned[arm] or 0 end -- a new arm goes into both hashes
+      written[2 * i - 1], written[2 * i] = arm, digits((tonumber(stored[i]) or 0) + sums[arm])
     end
     stage('HSET', key, written)
   end
+  stage_sums(experiment.impressions, shown)
+  stage_sums(experiment.rewards, earned)
 end
 
 local changed_experiments = {}
 
 local function stage_experiment(experiment)
-  stage_arm_totals(experiment)
+  if next(experiment.totals) then stage_arm_totals(experiment) end
   for cell, total in pairs(experiment.totals) do experiment.row_sums[field_of('t', cell)] = total end
-  stage('HSET', experiment.hours, added_to_stored(experiment.hours, experiment.hour_sums, {}))
+  if next(experiment.hour_sums) then
+    stage('HSET', experiment.hours, added_to_stored(experiment.hours, experiment.hour_sums, {}))
+  end
   local rows, changes = added_to_stored(experiment.rows, experiment.row_sums, experiment.new_rows), {}
-  for i = 1, #rows, 2 do append(changes, next_version(), rows[i]) end
+  if #rows == 0 then return end
+  local now = digits(next_version())
+  for i = 1, #rows, 2 do changes[i], changes[i + 1] = now, rows[i] end
   stage('HSET', experiment.rows, rows)
   stage('ZADD', experiment.changes, changes)
-  if #rows > 0 then append(changed_experiments, next_version(), experiment.name) end
+  append(changed_experiments, now, experiment.name)
 end
 
 local function publish_experiments()
