@@ -87,7 +87,7 @@ def test_expired_offsets_are_reported_and_reading_goes_on(make_feed, away):
     feed.send()
     feed.check()
     getattr(worker, away)()
-    time.sleep(0.3)  # Kafka holds a fetch for 100 ms, and would answer it with what is to be lost
+    time.sleep(1.5)  # Kafka holds a fetch for 500 ms, and would answer it with what is to be lost
     feed.write(lost := feed.traffic(300))
     expire(feed.site)
     feed.send()
@@ -241,6 +241,11 @@ def test_leaders_move_between_three_brokers_under_traffic(make_feed, own):
     feed.check(*workers)
 
 
+def has_fetch(piece):
+    """Several requests may come together. Each has its length, and then its kind: 1 is Fetch."""
+    return bool(piece) and (piece[4:6] == b"\0\1" or has_fetch(piece[4 + int.from_bytes(piece[:4]) :]))
+
+
 @pytest.mark.slow
 def test_consumers_that_stall_are_built_anew(make_feed, own):
     port = free_port()
@@ -253,8 +258,7 @@ def test_consumers_that_stall_are_built_anew(make_feed, own):
     ask(feed.site, "before")
     with feed.flowing():
         feed.wait_for_progress()
-        # After its length, a request names its kind: 1 is Fetch. Heartbeats and metadata still pass.
-        proxy.fate = lambda request: "swallow" if request[4:6] == b"\0\1" else None
+        proxy.fate = lambda piece: "swallow" if has_fetch(piece) else None  # heartbeats and metadata pass
         time.sleep(1)  # Kafka may hold a fetch that has passed
         feed.site.send("requests", {"experiment": "home", "arms": ["a"]})
         eventually(lambda: "requests has lag and makes no progress" in worker.log)

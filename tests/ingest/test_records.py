@@ -9,10 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kafka import TopicPartition
 from kafka.consumer.fetcher import Fetcher
+from kafka.protocol.consumer import IsolationLevel
+from kafka.record.default_records import DefaultRecordBatch
 from kafka.record.memory_records import MemoryRecords, MemoryRecordsBuilder
+from kafka.record.util import calc_crc32c
 
 from tests.support import eventually
-from worker.ingest.records import keep_batches_whole, unpack
+from worker.ingest.records import Whole, unpack
+from worker.kafka.batches import read_batches_as
 from worker.schema.batch import Partition
 
 some_bytes = st.none() | st.binary(max_size=4) | st.integers(0, 20_000).map(lambda size: b"\x81" * size)
@@ -39,8 +43,11 @@ def log_of(batches):
 def poll(log, whole):
     consumer = SimpleNamespace(_fetcher=SimpleNamespace(PartitionRecords=Fetcher.PartitionRecords))
     if whole:
-        keep_batches_whole(consumer)
-    return consumer._fetcher.PartitionRecords(0, TopicPartition("topic", 0), MemoryRecords(log)).take()
+        read_batches_as(Whole, consumer)
+    address, committed = TopicPartition("topic", 0), IsolationLevel.READ_COMMITTED
+    return consumer._fetcher.PartitionRecords(
+        0, address, MemoryRecords(log), isolation_level=committed
+    ).take()
 
 
 @given(st.lists(batches, min_size=1, max_size=3))
@@ -58,6 +65,15 @@ def test_whole_batches_read_as_the_library_reads_their_records(partitions):
         assert piece.ends == dict(zip(own, piece.offsets + 1, strict=True))
         found += zip(own, piece.offsets, piece.times, piece.values, strict=True)
     assert found == wanted
+
+
+def test_a_marker_that_compaction_has_emptied_is_passed():
+    flags = DefaultRecordBatch.CONTROL_MASK | DefaultRecordBatch.TRANSACTIONAL_MASK
+    rest = struct.pack(">hiqqqhii", flags, 0, -1, -1, 7, 0, -1, 0)  # of producer 7, without records
+    marker = struct.pack(">qiibI", 0, 9 + len(rest), 0, 2, calc_crc32c(rest)) + rest
+    log = marker + log_of([((2, 0), [(0, None, b"after", [])])])
+    (piece,) = unpack({Partition("topic", 0, "id"): poll(log, whole=True)})
+    assert piece.values == [b"after"]
 
 
 def test_a_well_compressed_fetch_is_opened_a_piece_at_a_time():

@@ -41,6 +41,17 @@ def test_a_change_is_in_force_on_the_topic_once_its_call_returns(site, worker):
         assert json.loads(decisions(site, turn + 1)[-1].value)["arm"] == f"arm-{turn}"
 
 
+def test_a_header_whose_name_is_not_utf8_does_not_stop_its_partition(site, worker):
+    class Latin(str):
+        def encode(self, *_):
+            return b"caf\xe9"
+
+    request = {"experiment": "home", "arms": ["a"]}
+    site.send("requests", request, key=b"1", partition=0, headers=[(Latin("cafe"), b"\xe9")])
+    site.send("requests", request, key=b"2", partition=0)
+    assert [record.headers for record in decisions(site, 2)] == [[("caf\ufffd", b"\xe9")], []]
+
+
 def test_a_request_delivered_twice_gets_the_same_decision_id(site):
     worker = site.serve(roles="select")
     (sent,) = site.send("requests", {"experiment": "home", "arms": ["a"]}, key=b"k")

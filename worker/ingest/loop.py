@@ -26,6 +26,7 @@ from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
 _TICK = 1.0
+_LONGEST_STEP = 5.0  # then the rest is fetched anew: the group and the supervisor will not wait long
 _SHORTEST_STEP = 0.05  # a trickle is gathered for this long, since each step has a fixed cost
 
 
@@ -108,6 +109,9 @@ class Ingest:
             return
         for records in unpack(polled):
             self._count(self._decoder.decode(split(records)), self._targets(records))
+            if time.monotonic() > started + _LONGEST_STEP:
+                self._source.seek({each: self._position(each).offset for each in polled})
+                break
         if is_tick and self._source.mine:
             # Clocks move without records, and offsets pass the markers of transactions.
             idle = {each: self._target(each, self._source.offset(each), []) for each in self._source.mine}

@@ -5,8 +5,10 @@ import time
 
 import numpy as np
 import structlog
+from msgspec.structs import replace
 
 from worker.schema.batch import EVENT, INDEX_BITS, Partition, Position, position_of
+from worker.schema.definitions import Record
 from worker.store.catalog import Catalog
 from worker.store.counting import Changes, Swap, count
 
@@ -49,11 +51,26 @@ class Offsets:
                 position = position._replace(
                     place=ends[partition] << INDEX_BITS, rewinds=position.rewinds + 1
                 )
+                self._rewind_purges(partition, position)
             targets[partition] = position
         changes = Changes(self.swaps(targets), [], {"skipped": 0 if self.catalog.shard.index else skipped})
         while not count(self.catalog, np.zeros(0, EVENT), [], changes, time.time()).done:
             self.catalog.sync()
         self.moved(targets)
+
+    def _rewind_purges(self, partition: Partition, position: Position) -> None:
+        """What is written in place of the lost records comes after every purge."""
+
+        def rewound(record: Record) -> Record:
+            text = record.purged_before.get(partition.key)
+            purged = Position.parse(text) if text else position
+            if purged.topic_id != position.topic_id or purged.place <= position.place:
+                return record
+            return replace(record, purged_before=record.purged_before | {partition.key: str(position)})
+
+        for name, record in self.catalog.records.items():
+            if record.purged_before:
+                self.catalog.edit(name, rewound)
 
     def ahead_of(self, targets: Targets) -> Targets:
         """The targets, except where this shard is further: a crash may have come between two shards."""

@@ -8,16 +8,15 @@ three fields that ingest needs are read from many batches at once.
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from kafka.consumer.fetcher import Fetcher
-from kafka.record.default_records import DefaultRecord, DefaultRecordBatch
+from kafka.record.default_records import DefaultRecord
 from kafka.record.util import decode_varint
 from numpy.typing import NDArray
 
 from worker.bandit.evidence import Ints
+from worker.kafka.batches import Batch
 from worker.schema.batch import Partition
 
 _PIECE_BYTES = 4 << 20  # in hand at a time, however well a fetch was compressed
@@ -35,8 +34,8 @@ class Records(NamedTuple):
     values: list[bytes]  # a null is empty
 
 
-class _Whole(DefaultRecordBatch):  # type: ignore[misc]
-    """Passes for a batch of one record, whose value is the batch."""
+class Whole(Batch):
+    """Passes for a batch of one record, whose value is the batch. Only `unpack` can read that."""
 
     __slots__ = ()
 
@@ -54,21 +53,6 @@ class _Whole(DefaultRecordBatch):  # type: ignore[misc]
         return data
 
 
-def keep_batches_whole(consumer: Any) -> None:
-    """From now on, only `unpack` can read what this consumer polls."""
-
-    def fetched(offset: int, address: Any, batches: Any, **options: Any) -> Any:
-        def next_batch() -> Any:
-            batch = batches.next_batch()
-            if type(batch) is DefaultRecordBatch and not batch.is_control_batch:
-                batch.__class__ = _Whole
-            return batch
-
-        return Fetcher.PartitionRecords(offset, address, SimpleNamespace(next_batch=next_batch), **options)
-
-    consumer._fetcher.PartitionRecords = fetched
-
-
 def unpack(polled: dict[Partition, list[Any]]) -> Iterator[Records]:
     """In pieces. It also takes ordinary records, which is how those of a format before Kafka 0.11 come."""
 
@@ -76,7 +60,7 @@ def unpack(polled: dict[Partition, list[Any]]) -> Iterator[Records]:
         size = 0
         for partition, some in polled.items():
             for record in some:
-                is_whole = type(record.value) is _Whole
+                is_whole = type(record.value) is Whole
                 data = record.value.open() if is_whole else record.value or b""
                 yield (is_whole, size // _PIECE_BYTES), partition, record, data
                 size += len(data)

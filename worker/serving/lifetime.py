@@ -15,7 +15,7 @@ from worker.settings import Settings
 from worker.store.store import wait_for_store
 from worker.telemetry.board import Slot
 
-_LAZY_INTERVAL = 1.0
+_LAZY_INTERVAL = 0.5
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:

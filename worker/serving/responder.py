@@ -39,8 +39,8 @@ def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
 
         async def answer(requests: Requests) -> list[Reply]:
             nonlocal known
-            changes, now = slot.board.total("changes"), time.monotonic()
-            stale = [part for part in snapshot.parts if changes != known or part.due < now]
+            changes = slot.board.total("changes")
+            stale = [part for part in snapshot.parts if changes != known or part.is_overdue]
             known = changes
             await snapshot.freshen(stale, _PATIENCE_SECONDS)
             return selector.answer(requests)
@@ -73,10 +73,10 @@ def _respond(
             stop.wait(_CHECK_SECONDS)
             return
         # The group is not the store's: a new store must not answer the old requests again.
-        options = {"auto_offset_reset": "earliest", "max_poll_records": 1000}
-        stack.callback(
-            kafka.close, consumer := kafka.consumer(settings, group_id=settings.namespace, **options)
+        consumer = kafka.consumer(
+            settings, group_id=settings.namespace, auto_offset_reset="earliest", max_poll_records=1000
         )
+        stack.callback(kafka.close, consumer)
         stack.callback(kafka.close, producer := kafka.producer(settings))
         membership = kafka.Membership(consumer, [requests_topic])
         checked_at = progress_at = time.monotonic()

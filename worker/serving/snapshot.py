@@ -45,6 +45,10 @@ class Part:
         self._loading: dict[str, Tally] = {}
         self._lock = asyncio.Lock()
 
+    @property
+    def is_overdue(self) -> bool:
+        return self.due < time.monotonic() and not self._lock.locked()
+
     def experiment(self, name: str) -> Experiment:
         if name not in self.experiments:
             self.experiments[name] = Experiment(name, self._clock)

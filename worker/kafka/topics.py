@@ -1,0 +1,121 @@
+"""What the cluster says of topics, and what they hold now."""
+
+import functools
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+import structlog
+from kafka import TopicPartition
+from kafka import errors as kafka_errors
+from kafka.protocol.consumer import IsolationLevel, OffsetSpec
+
+from worker.errors import UnavailableError
+from worker.kafka.clients import TIMEOUT_MS, KafkaError, admin, close, consumer
+from worker.kafka.sessions import STALL_SECONDS
+from worker.schema.batch import Partition
+from worker.schema.limits import RECORD_BYTES
+from worker.settings import Settings, Topic
+
+log = structlog.get_logger()
+
+
+def address_of(partition: Partition) -> Any:
+    return TopicPartition(partition.topic, partition.number)
+
+
+class Topics:
+    """What the cluster says of its topics. Raises KafkaError."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.admin = admin(settings)
+
+    def close(self) -> None:
+        close(self.admin)
+
+    @functools.cached_property
+    def _cluster_id(self) -> str:
+        return str(self.admin.describe_cluster()["cluster_id"]).replace(" ", "_")
+
+    def partitions(self, topics: Iterable[str]) -> list[Partition]:
+        """Of those topics that exist."""
+        found = []
+        for topic in self.admin.describe_topics(list(topics)):
+            error = kafka_errors.for_code(topic["error_code"])
+            if error not in (kafka_errors.NoError, kafka_errors.UnknownTopicOrPartitionError):
+                raise error(topic["name"])
+            topic_id = f"{self._cluster_id}/{topic.get('topic_id')}"
+            found += [
+                Partition(topic["name"], each["partition_index"], topic_id) for each in topic["partitions"]
+            ]
+        return sorted(found)
+
+    def ensure(self, *roles: Topic) -> list[Partition]:
+        """Creates the missing topics that have default names. Returns the partitions of all that exist."""
+        names = {self._settings.topic(role): role for role in roles}
+        for name in names.keys() - {partition.topic for partition in self.partitions(names)}:
+            if name != self._settings.default_topic(names[name]):
+                log.warning("Waiting for a topic to be created", topic=name)
+                continue
+            configs = {"max.message.bytes": str(RECORD_BYTES)} if names[name] == "decisions" else {}
+            try:
+                with suppress(kafka_errors.TopicAlreadyExistsError):
+                    self.admin.create_topics(
+                        {name: {"num_partitions": self._settings.partitions, "configs": configs}}
+                    )
+                self.admin.wait_for_topics([name])
+            except KafkaError as error:
+                log.warning(
+                    "Waiting for a topic that could not be created", topic=name, cause=type(error).__name__
+                )
+        return self.partitions(names)
+
+    def beginnings(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OffsetSpec.EARLIEST, IsolationLevel.READ_UNCOMMITTED)
+
+    def ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OffsetSpec.LATEST, IsolationLevel.READ_UNCOMMITTED)
+
+    def readable_ends(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
+        """The ends, or where a transaction is still open."""
+        return self._offsets(partitions, OffsetSpec.LATEST, IsolationLevel.READ_COMMITTED)
+
+    def _offsets(self, partitions: Iterable[Partition], spec: Any, isolation: Any) -> dict[Partition, int]:
+        asked = {address_of(partition): partition for partition in partitions}
+        found = (
+            self.admin.list_partition_offsets(dict.fromkeys(asked, spec), isolation, TIMEOUT_MS)
+            if asked
+            else {}
+        )
+        return {partition: found[address].offset for address, partition in asked.items()}
+
+
+def read_to_end(
+    settings: Settings, topics: list[str], newest: int | None = None
+) -> Iterator[dict[Partition, list[Any]]]:
+    """What the topics hold now, or each partition's `newest` records, poll by poll. Joins no group."""
+    with ExitStack() as stack:
+        try:
+            cluster = stack.enter_context(closing(Topics(settings)))
+            ends = cluster.readable_ends(cluster.partitions(topics))
+            stack.callback(close, reader := consumer(settings, auto_offset_reset="earliest"))
+            unread = {address_of(partition): partition for partition in ends}
+            reader.assign(list(unread))
+            for partition, beginning in cluster.beginnings(ends).items():
+                reader.seek(
+                    address_of(partition), max(beginning, ends[partition] - newest) if newest else beginning
+                )
+            deadline = time.monotonic() + STALL_SECONDS
+            while unread:
+                if records := reader.poll(timeout_ms=200):
+                    yield {unread[address]: some for address, some in records.items()}
+                    deadline = time.monotonic() + STALL_SECONDS
+                elif time.monotonic() > deadline:
+                    raise kafka_errors.KafkaTimeoutError("no records came")
+                for address in [each for each in unread if reader.position(each) >= ends[unread[each]]]:
+                    reader.pause(address)
+                    del unread[address]
+        except KafkaError as error:
+            raise UnavailableError(f"Kafka at {settings.kafka}: {error}") from error
