@@ -20,6 +20,7 @@ def _record(name: str, query: str) -> str:
 
 
 _replicas = _record("job:bandit_replicas:count", f"count by (job) ({_q.series(metrics.SNAPSHOT)})")
+_selecting = _record("job:bandit_selecting:sum", f"sum by (job) ({_q.series(metrics.SELECTING)})")
 _skipped = _record("job:bandit_skipped_offsets:sum", _q.value(COUNTERS["skipped"]))
 _rewards = _record("job_experiment:bandit_reward:sum", _q.value(ARMS["reward_sum"], "experiment"))
 _regret = _record("job_experiment:bandit_regret_lower:sum", _q.value(metrics.REGRET["lower"], "experiment"))
@@ -55,7 +56,14 @@ ALERTS = [
         "critical",
         "2m",
         "No replica answers a scrape.",
-        {f"{_replicas} or 0 * {_was_there}": "== 0"},
+        {f"{_replicas} or 0 * {_was_there} or 0 * absent_over_time({_replicas}[1d])": "== 0"},
+    ),
+    Alert(
+        "BanditSelectionDown",
+        "critical",
+        "2m",
+        "No replica with the select role answers a scrape.",
+        {_selecting: "== 0", f"max_over_time({_selecting}[1d])": "> 0"},
     ),
     Alert(
         "BanditReplicaDown",

@@ -4,6 +4,8 @@ groups:
   rules:
   - record: job:bandit_replicas:count
     expr: count by (job) (bandit_snapshot_timestamp_seconds{job=~".+"})
+  - record: job:bandit_selecting:sum
+    expr: sum by (job) (bandit_selecting{job=~".+"})
   - record: job:bandit_skipped_offsets:sum
     expr: sum by (job) (bandit_skipped_offsets_total{job=~".+"} and on (job, instance) topk by (job) (1, bandit_snapshot_timestamp_seconds{job=~".+"}))
   - record: job_experiment:bandit_reward:sum
@@ -15,13 +17,21 @@ groups:
   - record: job_experiment:bandit_selections:rate5m
     expr: sum by (job, experiment) (max by (job, experiment, arm) (rate(bandit_selections_total{job=~".+"}[5m]) unless resets(bandit_selections_total{job=~".+"}[5m]) > 0))
   - alert: BanditDown
-    expr: (job:bandit_replicas:count{job=~".+"} or 0 * last_over_time(job:bandit_replicas:count{job=~".+"}[1d])) == 0
+    expr: (job:bandit_replicas:count{job=~".+"} or 0 * last_over_time(job:bandit_replicas:count{job=~".+"}[1d]) or 0 * absent_over_time(job:bandit_replicas:count{job=~".+"}[1d])) == 0
     for: 2m
     labels:
       severity: critical
     annotations:
       summary: No replica answers a scrape.
       runbook_url: docs/runbook.md#banditdown
+  - alert: BanditSelectionDown
+    expr: (job:bandit_selecting:sum{job=~".+"}) == 0 and (max_over_time(job:bandit_selecting:sum{job=~".+"}[1d])) > 0
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: No replica with the select role answers a scrape.
+      runbook_url: docs/runbook.md#banditselectiondown
   - alert: BanditReplicaDown
     expr: (max by (job, instance) (up{job=~".+"}) and on (job) last_over_time(job:bandit_replicas:count{job=~".+"}[1d])) == 0
     for: 10m

@@ -94,6 +94,7 @@ def test_a_log_of_ucb1_answers_is_judged_on_one_experiments_holdout(run, judged)
     assert "--holdout-only" in refusal
     assert judged(log, "--experiment", "home", "--holdout-only") == judged(SMALL)
     assert "no row with experiment 'hom'" in run(log, "--experiment", "hom").stderr
+    assert "needs the column 'experiment'" in run(SMALL, "--experiment", "home").stderr
 
 
 REFUSALS = {

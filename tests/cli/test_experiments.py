@@ -62,6 +62,19 @@ def test_stats_keeps_names_as_text_in_a_table_and_a_spreadsheet(site, file):
     assert rows == [("blue", "0"), ("'=1+1", "0"), ("é[bold]", "0"), ("\x1b[2J", "1200")]
 
 
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (("stats", "home", "--segment", "xx"), "segment 'xx'"),
+        (("pause", "hom", "blue"), "no experiment 'hom'"),
+        (("pause", "home", "blu"), "no arm 'blu'"),
+    ],
+)
+def test_a_mistyped_name_is_named(site, command, message):
+    Direct(site.settings).count(("impressions", 0, {"experiment": "home", "arm": "blue", "segment": "de"}))
+    assert message in site.run(*command, check=False).stderr
+
+
 def test_cut_shows_first_what_it_would_remove(site):
     now, event = time.time() // 60 * 60, {"experiment": "home", "arm": "blue"}
     Direct(site.settings).count(

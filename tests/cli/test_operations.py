@@ -49,6 +49,8 @@ def test_events_refused_for_want_of_a_mapping_count_once_it_is_there(make_site, 
     assert "Accepted: 6." in site.run("dead-letters", "--retry", mapping=path).stdout
     assert "No refused event" in site.run("dead-letters").stdout
     assert [worker.counts(name) for name in "uvwxyz"] == [{"a": (1, 0)}] * 6
+    site.send("rewards", {"experiment": "u", "arm": "a", "reward": 50})
+    assert "50 counts only if" in site.run("peek", mapping=path).stdout
 
 
 def test_an_export_under_traffic_goes_on_exactly_in_another_redis(make_site, tmp_path):

@@ -26,6 +26,7 @@ ARM = 'experiment="home",arm="blue"'
 HEALTHY = {
     "up": steady(1),
     "kafka_up": steady(1),
+    "selecting": steady(1),
     "snapshot_timestamp_seconds": rising(60),
     "watermark_timestamp_seconds": rising(60),
     "consumer_lag_records": steady(20),
@@ -66,6 +67,13 @@ class Case(NamedTuple):
 HOME, B = {"experiment": "home"}, {"instance": "b"}
 CASES = {
     "BanditDown": Case(20, {}, "No replica answers a scrape.", ending(10), [ending(10, "b:")]),
+    "BanditSelectionDown": Case(
+        20,
+        {},
+        "No replica with the select role answers a scrape.",
+        {"a:selecting": steady(0)} | ending(10, "b:"),
+        [ending(10, "b:"), {"selecting": steady(0)}],
+    ),
     "BanditReplicaDown": Case(
         30,
         B,
@@ -190,6 +198,14 @@ def test_an_alert_fires_on_its_fault_and_not_on_what_resembles_it(alert, tmp_pat
         return {"input_series": list(series(changes)), "alert_rule_test": [expected]}
 
     check(tmp_path, expecting(case.fires, fired), *map(expecting, case.quiet))
+
+
+def test_a_worker_that_was_never_scraped_is_down(tmp_path):
+    rule = ALERTS[0].rule()
+    fired = {"exp_labels": rule["labels"], "exp_annotations": rule["annotations"]}
+    expected = {"eval_time": "5m", "alertname": "BanditDown", "exp_alerts": [fired]}
+    scrapes = {"series": 'up{job="ads",instance="a"}', "values": steady(0)}
+    check(tmp_path, {"input_series": [scrapes], "alert_rule_test": [expected]})
 
 
 def test_a_cut_a_restart_and_a_stale_replica_bend_no_figure(tmp_path):

@@ -136,3 +136,5 @@ def test_lift_and_verdict_are_in_the_api_and_the_metrics(shared_site, shared, na
     assert metrics.total("bandit_lift_estimate", experiment=name) == report["lift"]["estimate"]
     assert metrics.total("bandit_regret_estimate", experiment=name) == report["regret"]["estimate"]
     assert metrics.total("bandit_arm_winner", experiment=name, arm="a") == 1
+    shared.select(name, arms=["never shown"])
+    assert shared.experiment(name)["verdict"] == {"winner": "a"}

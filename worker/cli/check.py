@@ -35,7 +35,7 @@ def _settings(settings: Settings) -> Findings:
             "ok",
             f"{settings.experiments} declares {len(read_definitions(settings.experiments))} experiments",
         )
-    yield "ok", f"the worker may listen on {settings.listen}"
+    yield "ok", f"the tokens suit --listen {settings.listen}"
 
 
 def _redis(settings: Settings) -> Findings:
@@ -44,7 +44,9 @@ def _redis(settings: Settings) -> Findings:
     yield "ok", f"Redis at {address(settings)} answers, and evicts no keys"
     yield (
         "ok",
-        f"the store has shards: {shards}" if shards else "there is no store yet; `serve` will make one",
+        f"there is a store, with --shards {shards}"
+        if shards
+        else "there is no store yet; `serve` will make one",
     )
     if missing := missing_commands(client, settings):
         yield "MEND", f"the Redis user needs these commands on ~{settings.namespace}:* : {', '.join(missing)}"

@@ -3,8 +3,7 @@ import time
 import click
 
 from worker.cli.options import with_settings
-from worker.cli.output import moment, print_table, printable
-from worker.errors import UserError
+from worker.cli.output import moment, no_experiment, print_table, printable
 from worker.schema.time import parse_moment
 from worker.settings import Settings
 from worker.store.buckets import apply_cut, plan_cut
@@ -23,15 +22,17 @@ from worker.store.store import Store
 @with_settings("store")
 def command(settings: Settings, experiment: str, start: float, end: float, yes: bool) -> None:
     """Take the impressions of a time range, and their rewards, out of an experiment's statistics for good."""
-    catalog = Store(settings, create=False).catalog_of(experiment)
-    cells = catalog.shard.keys.of_experiment(experiment)["cells"]
-    if not catalog[experiment].definition and not catalog.shard.call("exists", cells):
-        raise UserError(f"there is no experiment {experiment!r}; `bandit-worker stats` lists them")
+    store = Store(settings, create=False)
+    if not store.knows(experiment):
+        raise no_experiment(experiment)
+    catalog = store.catalog_of(experiment)
     cut = plan_cut(catalog, experiment, start, end, time.time())
     widened = "" if (cut.start, cut.end) == (start, end) else " (widened to whole time buckets)"
     click.echo(f"{printable(experiment)}, from {moment(cut.start)} to {moment(cut.end)}{widened}:")
     rows = ((arm, f"{shown:,.0f}", f"{reward:,.10g}") for arm, (shown, reward) in sorted(cut.removed.items()))
     print_table(("arm", "impressions", "reward"), rows, numbers=(1, 2))
+    if cut.end > time.time():
+        click.echo(f"Impressions still to come before {moment(cut.end)} are cut as well.")
     if yes:
         apply_cut(catalog, experiment, cut, time.time())
     click.echo(

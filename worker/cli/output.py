@@ -9,11 +9,17 @@ from itertools import starmap, zip_longest
 import click
 from rich.cells import cell_len
 
+from worker.errors import UserError
+
 
 def printable(text: object) -> str:
     if (text := str(text)).isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def no_experiment(name: str) -> UserError:
+    return UserError(f"there is no experiment {name!r}; `bandit-worker stats` lists them")
 
 
 def moment(seconds: float) -> str:

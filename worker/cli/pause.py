@@ -1,7 +1,7 @@
 import click
 
 from worker.cli.options import with_settings
-from worker.cli.output import printable
+from worker.cli.output import no_experiment, printable
 from worker.errors import UserError
 from worker.settings import Settings
 from worker.store.store import Store
@@ -15,6 +15,8 @@ def make_command(name: str, help: str) -> click.Command:
     def run(settings: Settings, experiment: str, arm: str) -> None:
         store = Store(settings, create=False)
         if not store.knows_arm(experiment, arm):
+            if not store.knows(experiment):
+                raise no_experiment(experiment)
             raise UserError(f"the experiment {experiment!r} has no arm {arm!r}")
         store.set_paused(experiment, arm, name == "pause")
         click.echo(printable(f"{experiment}: {arm} is {name}d"))

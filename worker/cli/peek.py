@@ -11,6 +11,7 @@ from worker.errors import UserError
 from worker.ingest.decode import Decoder, split
 from worker.ingest.records import unpack
 from worker.schema.batch import BAD, IMPRESSION, OTHER_TYPE, Batch, split_place
+from worker.schema.definitions import DEFAULT_RANGE
 from worker.settings import Settings
 from worker.telemetry import logs
 
@@ -50,7 +51,7 @@ def _lines(decoder: Decoder, batch: Batch, newest: int) -> Iterator[tuple[int, t
 def command(settings: Settings, newest: int) -> None:
     """A dry run: show how the newest events would be read. It writes nothing, and needs no Redis."""
     logs.configure()
-    decoder, refused = Decoder(settings), 0
+    decoder, refused, rewards = Decoder(settings), 0, []
     for topic in settings.event_topics:
         pieces = (
             piece for polled in kafka.read_to_end(settings, [topic], newest) for piece in unpack(polled)
@@ -61,8 +62,13 @@ def command(settings: Settings, newest: int) -> None:
         click.secho(topic if lines else f"{topic} is empty or does not exist", bold=True)
         if lines:
             print_table(_HEADER, (row for _, row, _ in lines))
+        rewards += [float(str(row[8])) for _, row, _ in lines if row[2] == "reward"]
         for problem in filter(None, (problem for _, _, problem in lines)):
             click.echo(printable(problem))
             refused += 1
+    if outside := [reward for reward in rewards if not DEFAULT_RANGE[0] <= reward <= DEFAULT_RANGE[1]]:
+        click.echo(
+            f"A reward such as {outside[0]:g} counts only if its experiment's `reward_range` holds it."
+        )
     if refused:
         raise UserError(f"{refused} of these events would go to the dead letters")

@@ -5,7 +5,7 @@ import click
 import msgspec
 
 from worker.cli.options import with_settings
-from worker.cli.output import moment, print_csv, print_table, printable
+from worker.cli.output import moment, no_experiment, print_csv, print_table, printable
 from worker.errors import UnavailableError, UserError
 from worker.schema.reports import ArmStats, Report
 from worker.serving.report import Figures
@@ -23,7 +23,9 @@ def _reports(settings: Settings, name: str | None, segment: str = "") -> list[Re
         raise UnavailableError("the store could not be read")
     found = [each for each in snapshot.experiments() if name in (None, each.name)]
     if name is not None and not found:
-        raise UserError(f"there is no experiment {name!r}; `bandit-worker stats` lists them")
+        raise no_experiment(name)
+    if segment and not (found := [each for each in found if segment in each.tally.segments]):
+        raise UserError(f"nothing was counted in a segment {segment!r}; `stats --json` lists the segments")
     return [Figures.of(experiment, segment).report() for experiment in found]
 
 

@@ -77,7 +77,7 @@ def _chosen_rows(log: Log) -> Iterator[Chunk]:
     for chunk in read_table(
         log.path,
         [log.arm_column, log.reward_column, *filters],
-        optional=[log.propensity_column, "experiment"],
+        optional=[log.propensity_column, *{"experiment"} - filters.keys()],
         hint="Name your columns with --arm-column, --reward-column and --propensity-column."
         + "".join(f" To choose rows, the log needs the column {column!r}." for column in filters),
     ):

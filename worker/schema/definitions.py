@@ -49,7 +49,9 @@ class Definition(Struct, forbid_unknown_fields=True):
 
     def rules(self) -> Rules:
         parameters = {"name": self.policy} if isinstance(self.policy, str) else dict(self.policy)
-        policy = build_policy(str(parameters.pop("name", "")), parameters)
+        if "name" not in parameters:
+            raise ValueError("`name` is missing")
+        policy = build_policy(str(parameters.pop("name")), parameters)
         return Rules(policy, self.min_share, self.max_share)
 
     def half_life_seconds(self) -> float | None:

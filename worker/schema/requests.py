@@ -89,7 +89,8 @@ class RequestReader(Generic[R]):
         try:
             found = self._any(body)
         except JSON_ERRORS:
-            body = strip(body)
+            if not (body := strip(body)):
+                raise RefusalError("bad_request", "the request is empty: send a JSON object") from None
             try:
                 if not body.startswith(b"["):
                     return self._one(body)

@@ -75,8 +75,11 @@ class Figures(NamedTuple):
         impressions, rewards, squares, selections = self.counts.T
         low, high = reward_range = self.record.reward_range
         record = (impressions, rewards, squares, reward_range)
-        # A paused arm is out of the running, or it would block a verdict for ever.
-        running = np.flatnonzero([arm not in self.record.paused for arm in self.arms])
+        # These would block a verdict for ever: a paused arm, and one that only a request has named.
+        is_known = (impressions > 0) | (np.arange(len(self.arms)) < len(self.record.arms))
+        running = np.flatnonzero(
+            is_known & np.array([arm not in self.record.paused for arm in self.arms], bool)
+        )
         chances = np.zeros(len(self.arms))
         chances[running], winner = judge(
             impressions[running], rewards[running], squares[running], reward_range

@@ -95,6 +95,7 @@ class Scraper:
             catalogue.WATERMARK: min(float(standing.meta.get("watermark", 0)) for standing in standings),
             catalogue.SNAPSHOT: snapshot.read_at,
             catalogue.REBUILDING: any(part.follower.is_rebuilding for part in parts),
+            catalogue.SELECTING: "select" in settings.roles,
             catalogue.REDIS_UP: all(part.is_up for part in parts),
         }
         for metric, value in values.items():

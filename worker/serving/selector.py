@@ -106,7 +106,7 @@ class Selector:
                 raise RefusalError(
                     "bad_request", f"`k` is {request.k}, but there are only {offered} candidates"
                 )
-            limits.checked_name(f"{decision_id}-{request.k}", "decision_id")
+            limits.checked_name(f"{decision_id}-{request.k}", "decision_id-k")
         if len(candidates) < (request.k or 1):
             raise RefusalError(
                 "no_candidates", f"{offered - len(candidates)} of the {offered} candidates are paused"

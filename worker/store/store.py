@@ -74,6 +74,11 @@ class Store:
 
         return self.catalog_of(experiment).edit(experiment, change)
 
+    def knows(self, experiment: str) -> bool:
+        catalog = self.catalog_of(experiment)
+        cells = catalog.shard.keys.of_experiment(experiment)["cells"]
+        return bool(catalog[experiment].definition or catalog.shard.call("exists", cells))
+
     def knows_arm(self, experiment: str, arm: str) -> bool:
         catalog = self.catalog_of(experiment)
         record, cells = catalog[experiment], catalog.shard.keys.of_experiment(experiment)["cells"]

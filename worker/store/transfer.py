@@ -127,7 +127,7 @@ def import_store(settings: Settings, path: Path, replace: bool) -> None:
     present = stored_shards(client, settings)
     if (wanted := present or settings.shards or header.shards) != header.shards:
         raise UserError(
-            f"the export has {header.shards} shards and this store {wanted}; they must be the same"
+            f"the export has --shards {header.shards} and this store {wanted}; they must be the same"
         )
     shards = [Shard(client, settings, index, header.shards) for index in range(header.shards)]
     if not replace and any(

@@ -119,6 +119,7 @@ SNAPSHOT = _metric("replica", "snapshot_timestamp_seconds", "When the snapshot w
 REBUILDING = _metric(
     "replica", "store_rebuilding", "1 while Redis has lost writes and ingest reads them again."
 )
+SELECTING = _metric("replica", "selecting", "1 if the replica has the select role.")
 REDIS_UP = _metric("replica", "redis_up", "1 if Redis answered the last look.")
 LATENCY = _metric(
     "replica", "selection_duration_seconds", "Time to answer a call, or a poll's requests.", "door"

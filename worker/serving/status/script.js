@@ -84,19 +84,20 @@ function drawExperiments() {
   const shown = pick(experiments, "experiment").sort((a, b) => a.name.localeCompare(b.name)); // so links stay put
   fill("experiments", shown.map(({ name, impressions }) =>
     make("a", { href: link({ experiment: name }), "aria-current": name === current },
-      name, make("small", {}, `${short(impressions)} impressions`))));
+      name, make("small", {}, `${short(impressions)} impression${impressions === 1 ? "" : "s"}`))));
 }
 
 function drawFigures(arms) {
   const { verdict: { winner }, lift, regret, impressions } = report;
-  const leader = impressions && arms.reduce((best, arm) => (arm.chance_best > best.chance_best ? arm : best));
+  const [first, second] = arms.toSorted((a, b) => b.chance_best - a.chance_best);
+  const isAhead = first?.chance_best > (second?.chance_best ?? 0) + 0.01;
   const gain = !lift ? ["–", report.holdout ? "needs more impressions" : "needs a holdout"]
     : [lift.relative ? change(lift.relative.estimate) : exact(lift.estimate),
       lift.relative ? span(change, lift.relative) : `${span(exact, lift)} an impression`,
       lift.lower > 0 ? "good" : lift.upper < 0 ? "bad" : ""];
   fill("figures", Object.entries({
     "Verdict": winner !== null ? [winner, "has beaten every other arm", "good"]
-      : ["No winner yet", leader ? `${leader.name} leads` : "no impressions"],
+      : ["No winner yet", !impressions ? "no impressions" : isAhead ? `${first.name} leads` : "no arm leads"],
     "Lift over the holdout": gain,
     "Regret": [short(regret.estimate), `cost of exploring: ${span(short, regret)}`],
     "Impressions": [whole(impressions), `earned ${whole(report.reward_sum)}`],
@@ -198,7 +199,7 @@ async function refresh() {
       experiments = await get("v1/experiments", signal);
       nextListing = Date.now() + rest(began, experiments.length > ROWS ? 10_000 : 0);
     }
-    const [first] = experiments;
+    const [first] = experiments.toSorted((a, b) => b.impressions - a.impressions);
     if (first && !chosen().experiment) history.replaceState(null, "", link({ experiment: first.name }));
     drawExperiments();
     await loadReport(signal);
