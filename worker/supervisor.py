@@ -34,6 +34,7 @@ Job = Callable[[Settings, Slot, threading.Event], None]
 _REFUSED = 78  # the exit code of a process that must not be started again (EX_CONFIG)
 _HUNG_SECONDS = 120
 _DRAIN_SECONDS = 20
+_COLLECT_SECONDS = 10
 
 
 @dataclass
@@ -76,7 +77,8 @@ def _live(
     os.close(lifeline[1])
 
     def die_with_the_supervisor() -> None:
-        os.read(lifeline[0], 1)
+        while not wait([lifeline[0]], _COLLECT_SECONDS):
+            gc.collect()  # kafka-python leaves the socket of each refused connection open, in a cycle
         os._exit(1)
 
     threading.Thread(target=die_with_the_supervisor, daemon=True).start()

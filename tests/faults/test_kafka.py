@@ -13,7 +13,7 @@ from kafka.errors import KafkaError
 
 from tests.faults.harms import frozen, killed, stopped
 from tests.faults.proxy import Proxy
-from tests.faults.rig import ask, command, metric, read_counter, wait_for_metric
+from tests.faults.rig import ask, children, command, metric, read_counter, wait_for_metric
 from tests.support import eventually
 from worker.sandbox.process import HOST, Process, free_port
 from worker.sandbox.servers import Kafka
@@ -239,6 +239,21 @@ def test_leaders_move_between_three_brokers_under_traffic(make_feed, own):
             mend()
             eventually(in_sync, [3] * 8, ignoring=[KafkaError])
     feed.check(*workers)
+
+
+@pytest.mark.slow
+def test_a_long_outage_leaves_no_sockets_open(make_site):
+    worker = make_site(kafka=f"{HOST}:{free_port()}").serve()
+
+    def most_files():
+        counts = []
+        for _ in range(24):
+            counts.append(sum(child.num_fds() for child in children(worker)))
+            time.sleep(0.5)
+        return max(counts)
+
+    first, _, last = most_files(), most_files(), most_files()
+    assert last < first + 25  # some 120 connections are refused between the two
 
 
 def has_fetch(piece):
