@@ -20,7 +20,7 @@ log = structlog.get_logger()
 Refusals = dict[int, Problem]
 
 # About how many microseconds of Redis one script call may take, and what each thing in it takes.
-_CALL, _EVENT, _REWARD, _CELL_MINUTE, _EXPERIMENT = 14_000, 4, 16, 20, 40
+_CALL, _EVENT, _REWARD, _CELL_MINUTE, _EXPERIMENT = 11_000, 4, 16, 20, 40
 _CAPS = {
     "arms": f"the experiment has reached the limit of {limits.ARMS_PER_EXPERIMENT} arms",
     "experiments": "the cap on undeclared experiments (--max-experiments) is reached: declare this one",

@@ -18,7 +18,7 @@ from worker.serving import page
 from worker.serving.openapi import specification
 from worker.serving.report import Figures, describe, summarise
 from worker.serving.scrape import Scraper
-from worker.serving.snapshot import IDLE_INTERVAL, Snapshot
+from worker.serving.snapshot import INTERVAL, Snapshot
 from worker.telemetry.board import Slot
 
 T = TypeVar("T")
@@ -184,7 +184,7 @@ class Api:
         self._slot["changes"] += 1  # the responders look at this before they answer
         await snapshot.part_of(name).refresh()
         if snapshot.store.settings.processes > 1:
-            await asyncio.sleep(1.5 * IDLE_INTERVAL)
+            await asyncio.sleep(1.5 * INTERVAL)
         return result
 
 

@@ -19,11 +19,12 @@ _READERS: dict[bytes, RequestReader[Any]] = {
     b"/v1/select": RequestReader(Request),
     b"/v1/rank": RequestReader(RankRequest),
 }
+_ENOUGH = 48
 _encode = msgspec.json.Encoder().encode
 
 
 class _Turn:
-    """Gathers the requests of one turn of the event loop: numpy costs about as much for many as for one."""
+    """Gathers requests while each turn of the event loop brings more: numpy's cost is mostly fixed."""
 
     def __init__(self, selector: Selector) -> None:
         self._selector = selector
@@ -33,10 +34,16 @@ class _Turn:
 
     def answer(self, request: Request) -> asyncio.Future[Reply]:
         if not self._requests:
-            self._loop.call_soon(self._answer_all)
+            self._loop.call_soon(self._gather, 0)
         self._requests.append(request)
         self._futures.append(future := self._loop.create_future())
         return future
+
+    def _gather(self, before: int) -> None:
+        if before < len(self._requests) < _ENOUGH:
+            self._loop.call_soon(self._gather, len(self._requests))
+        else:
+            self._answer_all()
 
     def _answer_all(self) -> None:
         requests, futures, self._requests, self._futures = self._requests, self._futures, [], []

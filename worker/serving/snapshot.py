@@ -23,7 +23,7 @@ from worker.store.selections import Flusher
 from worker.store.store import Store
 
 log = structlog.get_logger()
-_BUSY_INTERVAL, IDLE_INTERVAL, _SLOWEST_INTERVAL = 0.05, 0.1, 0.5
+INTERVAL, SLOWEST_INTERVAL = 0.1, 0.5
 # Each experiment or segment that has changed costs some 0.3 ms to take in and choose for again.
 # Waiting this long for each leaves most of the core to requests, however many there are.
 _INTERVAL_A_CHANGE = 0.0015
@@ -119,8 +119,8 @@ class Part:
             self._office.processes = max(self.follower.standing.writers, 1)
             for desk in list(self._office.busy):
                 desk.tidy(self.read_at == began and not self._flusher.waiting)
-            wait = min(max(changes * _INTERVAL_A_CHANGE, _BUSY_INTERVAL), _SLOWEST_INTERVAL)
-            self.due, self._spare_cells = time.monotonic() + (wait if changes else IDLE_INTERVAL), None
+            wait = min(max(changes * _INTERVAL_A_CHANGE, INTERVAL), SLOWEST_INTERVAL)
+            self.due, self._spare_cells = time.monotonic() + wait, None
 
     def _exchange(self) -> list[Page]:
         try:
