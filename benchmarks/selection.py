@@ -1,6 +1,6 @@
 """Selections a second on one core, beside a bare ASGI handler and FastAPI.
 
-wrk keeps 64 connections busy for a second, nine times in turn for each; the figure is the median. The
+wrk keeps 64 connections busy for a second, 21 times in turn for each; the figure is the median. The
 worker runs as by default, with both roles, and all its processes count. The experiment has 30 arms under
 UCB1, each with about 10,000 impressions at a click rate near 3%. "Other candidates" are 20,000 random sets
 of 10 of them, sent to the bare handler too. Any failed request fails the run.
@@ -89,7 +89,7 @@ def selection(bench: Bench) -> Iterator[Figure]:
             return lambda _: load(rigs[name], urls[name], bodies, 1)
 
         rates = bench.medians(
-            9,
+            21,
             plain=trial("worker", plain),
             bare=trial("bare", plain),
             varied=trial("worker", varied),

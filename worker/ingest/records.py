@@ -1,6 +1,6 @@
 """Kafka records in columns.
 
-kafka-python builds two objects for each record, which costs as much as all the rest of ingest. So it is
+kafka-python builds two objects for each record, which is a third or more of ingest's CPU. So it is
 made to hand over each record batch whole, once it has checked its checksum and its transaction, and the
 three fields that ingest needs are read from many batches at once.
 """
