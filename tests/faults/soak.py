@@ -46,11 +46,14 @@ FAULTS = {
 
 
 def footprint(worker, redis):
+    """Minute buckets grow with the clock for two hours, whatever the traffic, so their keys are left out."""
     processes = children(worker)
+    keys = [key for kind in ("rows", "changes") for key in command(redis, "KEYS", f"*:{kind}:*")]
+    buckets = sum(command(redis, "MEMORY USAGE", key, "SAMPLES", 0) or 0 for key in keys)
     return {
         "worker, MB": sum(each.memory_info().rss for each in processes) / 1e6,
         "worker, files": sum(each.num_fds() for each in processes),
-        "Redis, MB": command(redis, "INFO", "memory")["used_memory"] / 1e6,
+        "Redis, MB": (command(redis, "INFO", "memory")["used_memory"] - buckets) / 1e6,
     }
 
 
