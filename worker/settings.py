@@ -4,10 +4,14 @@ import ipaddress
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
+from worker.schema.events import read_mapping
+from worker.schema.store_settings import Reading
 from worker.schema.time import parse_duration, parse_moment
 
 Topic = Literal["impressions", "rewards", "requests", "decisions", "dead-letters"]
@@ -101,6 +105,12 @@ def _setting(
     return field(default=value, repr=not secret, metadata={"spec": Spec(scope, help, default, parse, secret)})
 
 
+def _kept(help: str, default: str, parse: Callable[[str], Any]) -> Any:
+    """A setting that the store keeps. It is None unless given; `Store.in_force` has the value that holds."""
+    spec = Spec("store", f"{help} Kept in the store: only `serve` changes it.", default, parse, secret=False)
+    return field(default=None, metadata={"spec": spec, "kept": True})
+
+
 def _topic(topic: Topic) -> Any:
     return _setting("kafka", f"Topic name, if not NAMESPACE.{topic}.", parse=_kafka_name)
 
@@ -120,13 +130,13 @@ class Settings:
     shards: int | None = _setting(
         "store", "Shards of a new store: 1 on one server and 16 on a Cluster unless set.", parse=_positive
     )
-    attribution_window: float = _setting(
-        "store", "Longest gap between an impression and its reward.", "1h", parse_duration
+    attribution_window: float | None = _kept(
+        "Longest gap between an impression and its reward.", "1h", parse_duration
     )
-    max_experiments: int = _setting("store", "Cap on undeclared experiments.", "1000", _positive)
-    max_segments: int = _setting("store", "Cap on the segments of an experiment.", "1000", _positive)
-    max_cells: int = _setting(
-        "store", "Cap on combinations of experiment, arm, segment and group.", "200000", _positive
+    max_experiments: int | None = _kept("Cap on undeclared experiments.", "1000", _positive)
+    max_segments: int | None = _kept("Cap on the segments of an experiment.", "1000", _positive)
+    max_cells: int | None = _kept(
+        "Cap on combinations of experiment, arm, segment and group.", "200000", _positive
     )
 
     kafka: str = _setting("kafka", "Bootstrap servers, separated by commas.", "localhost:9092")
@@ -168,7 +178,9 @@ class Settings:
 
     roles: frozenset[str] = _setting("serve", "What to run: ingest, select or both.", "ingest,select", _roles)
     processes: int = _setting("serve", "Processes for each role.", "1", _positive)
-    experiments: Path | None = _setting("serve", "TOML file to apply before anything is read.", parse=_file)
+    experiments: Path | None = _setting(
+        "serve", "TOML file to apply at start, where it has changed.", parse=_file
+    )
     listen: Address = _setting("serve", "HTTP address.", "127.0.0.1:8080", parse_address)
     start_from: float = _setting(
         "serve", "Where a new store starts reading: earliest, latest or a time.", "earliest", _start
@@ -182,6 +194,20 @@ class Settings:
     log_level: str = _setting(
         "serve", "debug, info, warning or error.", "info", _one_of("debug", "info", "warning", "error")
     )
+
+    def given_for_store(self) -> dict[str, Any]:
+        """The settings that the store keeps, as far as they were given."""
+        values = {each.name: getattr(self, each.name) for each in fields(self) if "kept" in each.metadata}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def store_defaults(self) -> dict[str, Any]:
+        """What holds in a store that `serve` has not yet given its settings."""
+        specs = {each.name: each.metadata["spec"] for each in fields(self) if "kept" in each.metadata}
+        return {name: spec.parse(spec.default) for name, spec in specs.items()} | self.given_for_store()
+
+    def reading(self) -> Reading:
+        mapping = msgspec.json.encode(read_mapping(self.mapping)).decode()
+        return Reading(self.topic("impressions"), self.topic("rewards"), mapping)
 
     def default_topic(self, topic: Topic) -> str:
         return f"{self.namespace}.{topic}"

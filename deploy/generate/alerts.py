@@ -144,6 +144,13 @@ ALERTS = [
         {f"{_skipped} - (last_over_time({_skipped}[30d] offset 1h) or 0 * {_skipped})": "> 0"},
     ),
     Alert(
+        "BanditSettingsDiffer",
+        "warning",
+        "15m",
+        "Ingest replicas differ in {{ $labels.setting }}, so counts depend on which one reads an event.",
+        {f"max by (job, setting) ({_q.series(metrics.SETTINGS_DIFFER)})": "> 0"},
+    ),
+    Alert(
         "BanditRedisNearlyFull",
         "warning",
         "5m",

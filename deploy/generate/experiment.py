@@ -11,7 +11,8 @@ from deploy.generate.service import freshness
 from worker.telemetry import catalogue as metrics
 from worker.telemetry.catalogue import ARMS, HAS_WINNER, LIFT, REGRET, Metric
 
-_q = replace(QUERIES, where=', experiment="$experiment"')
+# Grafana's own escaping spoils names with quotes. A raw value between PromQL's backticks needs none.
+_q = replace(QUERIES, where=", experiment=`${experiment:raw}`")
 _MOST = 12  # arms in a graph; the table has them all
 
 
@@ -34,7 +35,7 @@ def _interval(ends: dict[str, Metric]) -> dict[str, str]:
 
 def dashboard() -> Dashboard:
     shown, chosen = ARMS["impressions"], ARMS["selections"]
-    one_arm = replace(_q, where=f'{_q.where}, arm=~"$arm"')
+    one_arm = replace(_q, where=_q.where + ", arm=`${arm:raw}`")
     undecided = f'label_replace({_q.value(HAS_WINNER)} == 0, "arm", "No winner yet", "", "")'
     most = f"The {_MOST} most shown arms."
     panels = [

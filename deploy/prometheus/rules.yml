@@ -112,6 +112,14 @@ groups:
     annotations:
       summary: Kafka dropped {{ $value | humanize }} records before they were read.
       runbook_url: docs/runbook.md#banditoffsetsskipped
+  - alert: BanditSettingsDiffer
+    expr: (max by (job, setting) (bandit_settings_differ{job=~".+"})) > 0
+    for: 15m
+    labels:
+      severity: warning
+    annotations:
+      summary: Ingest replicas differ in {{ $labels.setting }}, so counts depend on which one reads an event.
+      runbook_url: docs/runbook.md#banditsettingsdiffer
   - alert: BanditRedisNearlyFull
     expr: (sum by (job) (bandit_redis_memory_used_bytes{job=~".+"} and on (job, instance) topk by (job) (1, bandit_snapshot_timestamp_seconds{job=~".+"})) / (sum by (job) (bandit_redis_memory_max_bytes{job=~".+"} and on (job, instance) topk by (job) (1, bandit_snapshot_timestamp_seconds{job=~".+"})) > 0)) > 0.85
     for: 5m

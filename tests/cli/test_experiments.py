@@ -36,7 +36,7 @@ def test_apply_shows_what_would_change_and_keeps_pauses(site, file):
     assert [(each["policy"], each["paused"]) for each in stats(site)] == [("auto", ["blue"]), ("ucb1", [])]
     site.run("resume", "home", "blue")
     assert stats(site, "home")["paused"] == []
-    assert "no arm 'bleu'" in site.run("pause", "home", "bleu", check=False).stderr
+    assert "no arm 'bleu'" in site.run("resume", "home", "bleu", check=False).stderr
 
 
 def test_a_misspelt_key_names_itself_and_nothing_is_applied(site, file):
@@ -67,7 +67,7 @@ def test_stats_keeps_names_as_text_in_a_table_and_a_spreadsheet(site, file):
     [
         (("stats", "home", "--segment", "xx"), "segment 'xx'"),
         (("pause", "hom", "blue"), "no experiment 'hom'"),
-        (("pause", "home", "blu"), "no arm 'blu'"),
+        (("resume", "home", "blu"), "no arm 'blu'"),
     ],
 )
 def test_a_mistyped_name_is_named(site, command, message):

@@ -35,6 +35,7 @@ HEALTHY = {
     "events_rejected_total": steady(0),
     "unmatched_rewards_total": steady(0),
     "skipped_offsets_total": steady(0),
+    "settings_differ": steady(0),
     "redis_memory_used_bytes": steady(100),
     "redis_memory_max_bytes": steady(1000),
     "selections_total": rising(6000),
@@ -43,7 +44,8 @@ HEALTHY = {
     "regret_lower": steady(50),
 }
 LABELS = dict.fromkeys(("selections_total", "impressions_total", "reward_sum"), ARM) | {
-    "regret_lower": 'experiment="home"'
+    "regret_lower": 'experiment="home"',
+    "settings_differ": 'setting="mapping"',
 }
 
 
@@ -148,6 +150,13 @@ CASES = {
         "Kafka dropped 500 records before they were read.",
         {"skipped_offsets_total": f"7 7 _x190 {steady(507)}"},  # while no worker ran
         [{"skipped_offsets_total": f"7 7 _x190 {steady(7)}"}, {"skipped_offsets_total": f"0 {steady(500)}"}],
+    ),
+    "BanditSettingsDiffer": Case(
+        20,
+        {"setting": "mapping"},
+        "Ingest replicas differ in mapping, so counts depend on which one reads an event.",
+        {"settings_differ": steady(1)},
+        [{"settings_differ": f"{steady(0, 8)} {steady(1, 5)} {steady(0)}"}],  # a change was rolled out
     ),
     "BanditRedisNearlyFull": Case(
         10,

@@ -5,7 +5,6 @@ import math
 import re
 import time
 from collections import Counter
-from string import Template
 
 import httpx
 import pytest
@@ -24,6 +23,16 @@ from worker.telemetry.catalogue import CATALOGUE
 BOARDS = [json.loads(path.read_text()) for path in (DEPLOY / "grafana/dashboards").iterdir()]
 PANELS = {panel["title"]: panel for board in BOARDS for panel in board["panels"]}
 VARIABLES = {"job": "bandit-worker", "experiment": "banners", "arm": "brand", "__rate_interval": "1m"}
+
+
+def interpolate(query, variables):
+    """As Grafana fills in a variable with one value: escaped in its own way, unless the format is `raw`."""
+    escapes = str.maketrans({"\\": "\\\\", "'": "\\\\'"})
+
+    def value(found):
+        return variables[found["raw"]] if found["raw"] else variables[found["name"]].translate(escapes)
+
+    return re.sub(r"\$\{(?P<raw>\w+):raw\}|\$(?P<name>\w+)", value, query)
 
 
 class Prometheus(Process):
@@ -55,7 +64,7 @@ class Prometheus(Process):
 
     def ask(self, query, over_time=False, **variables):
         """The latest number of each series, by its labels other than `job`."""
-        query, now = Template(query).substitute(VARIABLES | variables), time.time()
+        query, now = interpolate(query, VARIABLES | variables), time.time()
         span = {"start": now - 10, "end": now, "step": 1} if over_time else {}
         found = {}
         for each in self.get("query_range" if over_time else "query", query=query, **span)["result"]:
@@ -76,7 +85,7 @@ class Prometheus(Process):
         return [name for name, query, over_time in queries if not self.ask(query, over_time)]
 
     def options(self, variable):
-        query = Template(variable["query"]).substitute(VARIABLES)
+        query = interpolate(variable["query"], VARIABLES)
         if found := re.fullmatch(r"label_values\((.+), (\w+)\)", query):
             return self.get(f"label/{found[2]}/values", **{"match[]": found[1]})
         return sorted(self.ask(query.removeprefix("query_result")))
@@ -153,6 +162,13 @@ def test_every_query_has_data_and_the_totals_are_what_was_sent(site):
     assert scrape.total("bandit_rewards_read_total") == len(events["rewards"])
     families = set(re.findall(r"^# TYPE (\w+)", scrape.text, re.MULTILINE))
     assert families == {metric.name for metric in CATALOGUE}
+
+    for odd in ("men's", 'a "b" \\ (c)'):
+        first.declare(odd, [odd])
+        site.send("impressions", {"experiment": odd, "arm": odd})
+        sent["odd names"] += 1
+        eventually(lambda odd=odd: prometheus.panel("Impressions", experiment=odd), {"": 1})
+        assert prometheus.panel("$arm", "mean", experiment=odd, arm=odd) == {"": 0}
 
     second.stop()
     eventually(lambda: check_totals(1))

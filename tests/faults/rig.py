@@ -44,7 +44,8 @@ class Feed:
     def expect(self, traffic):
         """All of a decision's events must be in one call."""
         self.events += len(traffic)
-        for cell, (shown, paid) in model.expected(traffic, self.site.settings.attribution_window).items():
+        window = self.site.settings.store_defaults()["attribution_window"]
+        for cell, (shown, paid) in model.expected(traffic, window).items():
             before = self.counts.get(cell, (0, 0))
             self.counts[cell] = (before[0] + shown, before[1] + paid)
 

@@ -36,13 +36,13 @@ def test_a_paused_arm_is_never_chosen_and_stays_paused(shared, name):
     shared.declare(name, "ab", holdout=0.5, min_share=0.3)
     shared.select_many(5, name)
     assert shared.call("POST", f"{path}/a/pause").json()["paused"] == ["a"]
-    shared.declare(name, "ba", holdout=0.5)
+    shared.declare(name, "ba", min_share=None)
     for arms in (None, ["a", "b"]):
         assert {answer["arm"] for answer in shared.select_many(200, name, arms=arms)} == {"b"}
     assert status(shared, "POST", "/v1/rank", {"experiment": name, "k": 2}) == 409
     shared.call("POST", f"{path}/b/pause")
     assert status(shared, "POST", "/v1/select", {"experiment": name}) == 409
-    assert status(shared, "POST", f"{path}/typo/pause") == 404
+    assert status(shared, "POST", f"{path}/typo/resume") == 404
     shared.call("POST", f"{path}/a/resume")
     assert shared.select(name)["arm"] == "a"
 

@@ -25,7 +25,7 @@ def paid(id, at=0, reward=1):
 def sweep_to(direct, clock):
     direct.shard.call("hset", direct.shard.keys["offsets"], PARTITION.key, str(Position("id", 0, clock)))
     direct.shard.call("hdel", direct.shard.keys["meta"], "backlog")
-    while expiry.sweep(direct.shard, [PARTITION]):
+    while expiry.sweep(direct.store.catalogs[0], [PARTITION]):
         pass
     return int(direct.shard.read("meta")["entries"])
 
@@ -60,7 +60,7 @@ def test_counts_hold_while_the_table_grows(make_direct, shards):
     for start in range(0, len(sent), 3000):
         direct.count(*sent[start : start + 3000])
         for catalog in direct.store.catalogs:
-            expiry.sweep(catalog.shard, [PARTITION])
+            expiry.sweep(catalog, [PARTITION])
     assert {cell: sums for name in names for cell, sums in direct.cells(name).items()} == model.expected(sent)
     assert max(int(catalog.shard.read("meta")["size"]) for catalog in direct.store.catalogs) > 300
 

@@ -6,14 +6,17 @@ from typing import get_args
 import click
 
 from worker import kafka
-from worker.cli.options import with_settings
+from worker.cli.options import flag, with_settings
 from worker.errors import UnavailableError, UserError
 from worker.schema.definitions import read_definitions
 from worker.schema.events import read_mapping
+from worker.schema.store_settings import disagreements
 from worker.serving.access import Access
 from worker.settings import Settings, Topic
 from worker.store.connection import address, connect, memory, reaching
+from worker.store.replicas import Replicas
 from worker.store.rights import missing_commands
+from worker.store.shard import Shard
 from worker.store.store import stored_shards
 from worker.telemetry import logs
 
@@ -52,6 +55,7 @@ def _redis(settings: Settings) -> Findings:
         yield "MEND", f"the Redis user needs these commands on ~{settings.namespace}:* : {', '.join(missing)}"
     else:
         yield "ok", "the Redis user may run every command that the worker uses"
+        yield from _replicas(settings, Shard(client, settings, 0, shards or 1))
     with reaching(settings):
         for node in memory(client):
             if 0 < node.get("maxmemory", 0) < node["used_memory"] / 0.9:
@@ -59,6 +63,22 @@ def _redis(settings: Settings) -> Findings:
                     "MEND",
                     f"Redis uses {node['used_memory']:,} of {node['maxmemory']:,} bytes: raise maxmemory",
                 )
+
+
+def _replicas(settings: Settings, first_shard: Shard) -> Findings:
+    """Whether the running ingest replicas read events as each other, and as one with these settings would."""
+    running = Replicas(first_shard).running()
+    own = [settings.reading()] if "ingest" in settings.roles else []
+    readings = [*own, *running.values()]
+    for setting in (differing := disagreements(readings)):
+        others = (name for name, each in running.items() if setting in disagreements([readings[0], each]))
+        yield (
+            "MEND",
+            f"ingest runs with another {flag(setting)} on {', '.join(sorted(others))}: give all replicas "
+            "the same, or counts depend on which one reads an event",
+        )
+    if running and not differing:
+        yield "ok", "the running ingest replicas have the same topics and mapping"
 
 
 def _kafka(settings: Settings) -> Findings:

@@ -3,6 +3,7 @@ import click
 from worker.cli.options import with_settings
 from worker.cli.output import no_experiment, printable
 from worker.errors import UserError
+from worker.schema.limits import LimitError, checked_name
 from worker.settings import Settings
 from worker.store.store import Store
 
@@ -14,12 +15,18 @@ def make_command(name: str, help: str) -> click.Command:
     @with_settings("store")
     def run(settings: Settings, experiment: str, arm: str) -> None:
         store = Store(settings, create=False)
-        if not store.knows_arm(experiment, arm):
-            if not store.knows(experiment):
-                raise no_experiment(experiment)
+        is_known = store.knows_arm(experiment, arm)
+        if not is_known and not store.knows(experiment):
+            raise no_experiment(experiment)
+        if not is_known and name == "resume":
             raise UserError(f"the experiment {experiment!r} has no arm {arm!r}")
-        store.set_paused(experiment, arm, name == "pause")
+        try:
+            store.set_paused(experiment, checked_name(arm, "arm"), name == "pause")
+        except LimitError as error:
+            raise UserError(str(error)) from None
         click.echo(printable(f"{experiment}: {arm} is {name}d"))
+        if not is_known:
+            click.echo("That arm is not declared and has not been seen yet. If it is misspelt, resume it.")
 
     return run
 

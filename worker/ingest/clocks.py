@@ -8,6 +8,7 @@ import numpy as np
 
 from worker.kafka import STALL_SECONDS
 from worker.schema.batch import Batch, Partition, Position, position_of
+from worker.schema.timestamps import UNDATED
 
 _SAMPLE = 16  # timestamps needed to move a clock, so that a few wrong ones cannot
 _BACKLOG = 1000  # unread records that make a partition worth holding back
@@ -26,7 +27,7 @@ class Clocks:
     def advance(self, partition: Partition, clock: int, offset: int, times: list[int], now: float) -> int:
         """The clock after records with these timestamps, which end at `offset`."""
         sample = self._samples.setdefault(partition, [])
-        sample += times
+        sample += [time for time in times if time != UNDATED]
         if len(sample) >= _SAMPLE:
             quartile = sorted(sample)[len(sample) // 4] // 1000
             clock = max(clock, quartile) if quartile <= now else clock
@@ -37,16 +38,16 @@ class Clocks:
 
 
 def stamp(batch: Batch, clocks: list[int], now: float) -> None:
-    """An event that is old for its partition, or from the future, lives for a window from its arrival."""
-    own = np.minimum(batch.events["time"] // 1000, int(now))
+    """An event that is undated, old for its partition or from the future lives a window from its arrival."""
+    times = batch.events["time"]
+    own = np.where(times == UNDATED, int(now), np.minimum(times // 1000, int(now)))
     batch.events["stamp"] = np.maximum(own, np.array(clocks, np.int64)[batch.events["partition"]])
 
 
 class Pace:
     """Watches all partitions, this consumer's and the others', through their positions in Redis."""
 
-    def __init__(self, window: float, now: float) -> None:
-        self._slack = max(window / 8, 5.0)
+    def __init__(self, now: float) -> None:
         self._watermark, self._moved_at = 0, now
         self._progress: dict[Partition, tuple[int, float]] = {}
         self.has_backlog = False
@@ -55,18 +56,19 @@ class Pace:
         del self._progress[partition]
 
     def look(
-        self, positions: dict[str, Position], ends: dict[Partition, int], now: float
+        self, positions: dict[str, Position], ends: dict[Partition, int], window: float, now: float
     ) -> tuple[set[Partition], dict[Partition, int]]:
         """The partitions too far ahead in time, and the offsets of those that have long stood still."""
+        slack = max(window / 8, 5.0)
         at = {each: position_of(each, positions) or Position(each.topic_id, 0) for each in ends}
         if (watermark := min(position.clock for position in at.values())) != self._watermark:
             self._watermark, self._moved_at = watermark, now
         # A few records may be a backlog too, if they are old: each may hold thousands of events.
-        allowed = {each: _BACKLOG if at[each].clock > now - self._slack else 0 for each in ends}
+        allowed = {each: _BACKLOG if at[each].clock > now - slack else 0 for each in ends}
         behind = [each for each in ends if ends[each] - at[each].offset > allowed[each]]
         self.has_backlog = bool(behind)
         is_moving = now - self._moved_at < _PATIENCE
-        ahead = {each for each in behind if is_moving and at[each].clock > watermark + self._slack}
+        ahead = {each for each in behind if is_moving and at[each].clock > watermark + slack}
         for each, position in at.items():
             is_idle = each in ahead or position.offset >= ends[each]
             if is_idle or position.place != self._progress.get(each, (-1, 0))[0]:

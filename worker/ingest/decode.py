@@ -21,18 +21,17 @@ from worker.schema.batch import (
     Cell,
 )
 from worker.schema.documents import JSON_ERRORS, split_array, strip
-from worker.schema.events import Shape, read_mapping, type_word
+from worker.schema.events import Mapping, Shape, read_mapping, type_word
 from worker.schema.requests import HOLDOUT, Problem
+from worker.schema.timestamps import record_times
 from worker.settings import Settings
-
-_LATEST_MS = 2**47
 
 
 def split(records: Records) -> Batch:
     """A batch whose events have their place, time and bytes, and are not yet decoded."""
     values, events = records.values, np.zeros(len(records.values), EVENT)
     events["partition"], events["place"] = records.partition, records.offsets << INDEX_BITS
-    events["time"] = records.times.clip(0, _LATEST_MS)
+    events["time"] = record_times(records.times)
     batch = Batch(list(records.ends), events, values, [Cell()], {})
     if all(value and value[0] == 123 and len(value) <= limits.RECORD_BYTES for value in values):  # "{"
         return batch
@@ -91,8 +90,8 @@ class _Cells(dict[Any, int]):
 
 
 class Decoder:
-    def __init__(self, settings: Settings) -> None:
-        mapping = read_mapping(settings.mapping)
+    def __init__(self, settings: Settings, mapping: Mapping | None = None) -> None:
+        mapping = mapping or read_mapping(settings.mapping)
         self._type = Shape({"type": mapping.type})
         self._shapes = {
             IMPRESSION: Shape(mapping.impressions.sources()),

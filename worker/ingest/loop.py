@@ -9,6 +9,7 @@ import structlog
 
 from worker import kafka
 from worker.errors import UnavailableError
+from worker.ingest.agreement import Agreement
 from worker.ingest.clocks import Clocks, Pace, stamp
 from worker.ingest.dead_letters import DeadLetters
 from worker.ingest.decode import Decoder, split
@@ -19,9 +20,11 @@ from worker.ingest.upkeep import Upkeep
 from worker.ingest.writer import ShardWriter, reached
 from worker.kafka import RebuildError
 from worker.schema.batch import EVENT, INDEX_BITS, Batch, Cell, Partition, Position
+from worker.schema.timestamps import record_times
 from worker.settings import Settings
 from worker.store.shard import StaleError
-from worker.store.store import Store, wait_for_store
+from worker.store.startup import wait_for_store
+from worker.store.store import Store
 from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
@@ -31,10 +34,12 @@ _SHORTEST_STEP = 0.05  # a trickle is gathered for this long, since each step ha
 
 
 def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
-    decoder = Decoder(settings)
+    reading = settings.reading()
+    decoder = Decoder(settings, reading.parsed_mapping())
     if not (store := wait_for_store(settings, slot, stop)):
         return
     offsets = [Offsets(catalog) for catalog in store.catalogs]
+    agreement = Agreement(store.replicas, reading, slot)
 
     def session() -> None:
         slot.beat()
@@ -46,11 +51,13 @@ def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
                 return
             ingest = Ingest(store, offsets, decoder, topics, partitions, stack)
             while not stop.is_set():
+                agreement.check()
                 slot["ingest_blocked"] = not ingest.try_step()
                 slot["joined"] = slot["joined"] or ingest.has_joined
                 slot.beat()
 
     kafka.keep_running(session, stop, slot, ("ingest_blocked", 1))
+    agreement.close()
 
 
 class Ingest:
@@ -72,7 +79,7 @@ class Ingest:
         self._source = Source(settings, topics, partitions, group, stack)
         self._dead_letters = DeadLetters(settings, topics, stack)
         self._upkeep = Upkeep(store, topics, partitions)
-        self._clocks, self._pace = Clocks(), Pace(settings.attribution_window, time.time())
+        self._clocks, self._pace = Clocks(), Pace(time.time())
         self._ends: dict[Partition, int] = {}
         self._next_tick = 0.0
 
@@ -135,7 +142,7 @@ class Ingest:
         for offsets in self._offsets:
             offsets.resume(starts, beginnings, truncated)
         source.seek({partition: self._position(partition).offset for partition in mine})
-        self._clocks, self._pace = Clocks(), Pace(self._store.settings.attribution_window, time.time())
+        self._clocks, self._pace = Clocks(), Pace(time.time())
         self._next_tick = 0.0
 
     def _position(self, partition: Partition) -> Position:
@@ -144,7 +151,9 @@ class Ingest:
 
     def _targets(self, records: Records) -> Targets:
         """Where their partitions will stand once the records are counted."""
-        times = np.split(records.times, records.partition.searchsorted(range(1, len(records.ends))))
+        times = np.split(
+            record_times(records.times), records.partition.searchsorted(range(1, len(records.ends)))
+        )
         return {
             partition: self._target(partition, end, some[:: len(some) // 64 + 1].tolist())
             for (partition, end), some in zip(records.ends.items(), times, strict=True)
@@ -166,7 +175,7 @@ class Ingest:
                 counted = writer.ingest(unread, offsets.swaps(moves), self._dead_letters.send)
                 offsets.moved(moves)
                 left = {each: at for each, at in left.items() if reach.get(each) != at}
-                self._upkeep.counted(offsets.catalog.shard, counted)
+                self._upkeep.counted(offsets.catalog, counted)
 
     def _reach(self, batch: Batch, done: int, targets: Targets) -> Targets:
         """The positions after the batch's first `done` rows. One may lie inside a record."""
@@ -185,7 +194,8 @@ class Ingest:
 
     def _keep_pace(self) -> None:
         positions = self._store.catalogs[0].shard.positions()
-        ahead, still = self._pace.look(positions, self._ends, time.time())
+        window = self._store.in_force.attribution_window
+        ahead, still = self._pace.look(positions, self._ends, window, time.time())
         self._source.hold_back(ahead)
         for partition, end in self._topics.readable_ends(still).items():
             if still[partition] < end:

@@ -33,7 +33,7 @@ class Offsets:
         """
         self.catalog.sync()
         known, self.positions = self.positions, self.catalog.shard.positions()
-        targets, skipped = {}, 0
+        targets, rewound, skipped = {}, set(), 0
         for partition, beginning in beginnings.items():
             position = position_of(partition, self.positions)
             if position is None:
@@ -51,26 +51,29 @@ class Offsets:
                 position = position._replace(
                     place=ends[partition] << INDEX_BITS, rewinds=position.rewinds + 1
                 )
-                self._rewind_purges(partition, position)
-            targets[partition] = position
+                rewound.add(partition)
+            # A topic that has just got an id is known by it from now on.
+            targets[partition] = position._replace(topic_id=partition.topic_id)
+        self._update_purges(targets, rewound)
         changes = Changes(self.swaps(targets), [], {"skipped": 0 if self.catalog.shard.index else skipped})
         while not count(self.catalog, np.zeros(0, EVENT), [], changes, time.time()).done:
             self.catalog.sync()
         self.moved(targets)
 
-    def _rewind_purges(self, partition: Partition, position: Position) -> None:
-        """What is written in place of the lost records comes after every purge."""
+    def _update_purges(self, targets: Targets, rewound: set[Partition]) -> None:
+        """Purges follow a topic's id, and what is written in place of lost records comes after them all."""
 
-        def rewound(record: Record) -> Record:
-            text = record.purged_before.get(partition.key)
-            purged = Position.parse(text) if text else position
-            if purged.topic_id != position.topic_id or purged.place <= position.place:
-                return record
-            return replace(record, purged_before=record.purged_before | {partition.key: str(position)})
+        def updated(record: Record) -> Record:
+            before = {key: Position.parse(text) for key, text in record.purged_before.items()}
+            for partition, target in targets.items():
+                if purged := position_of(partition, before):
+                    is_lost = partition in rewound and purged.place > target.place
+                    before[partition.key] = target if is_lost else purged._replace(topic_id=target.topic_id)
+            return replace(record, purged_before={key: str(position) for key, position in before.items()})
 
         for name, record in self.catalog.records.items():
-            if record.purged_before:
-                self.catalog.edit(name, rewound)
+            if record.purged_before and updated(record) != record:
+                self.catalog.edit(name, updated)
 
     def ahead_of(self, targets: Targets) -> Targets:
         """The targets, except where this shard is further: a crash may have come between two shards."""

@@ -6,6 +6,7 @@ A retry goes straight to the store. It writes nothing to the event topics, which
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from worker.ingest.decode import Decoder
 from worker.ingest.writer import Refusals, ShardWriter
 from worker.schema.batch import EVENT, Batch, Cell
 from worker.schema.requests import Problem
+from worker.schema.timestamps import record_times
+from worker.settings import Settings
 from worker.store.ledger import Ledger
 from worker.store.shard import StaleError
 from worker.store.store import Store
@@ -40,7 +43,7 @@ def _batch(letters: list[Letter], topics: list[str]) -> Batch:
     events = np.zeros(len(letters), EVENT)
     events["partition"] = [numbers[letter.partition] for letter in letters]
     events["place"] = [letter.place for letter in letters]
-    events["time"] = [letter.time for letter in letters]
+    events["time"] = record_times(np.array([letter.time for letter in letters]))
     problems = {
         row: Problem(letter.reason, letter.message)
         for row, letter in enumerate(letters)
@@ -49,11 +52,25 @@ def _batch(letters: list[Letter], topics: list[str]) -> Batch:
     return Batch(list(numbers), events, [letter.value for letter in letters], [Cell()], problems)
 
 
+def _as_served(store: Store) -> tuple[Settings, Decoder]:
+    """The topics and the mapping are those that `serve` last had, unless the command names its own."""
+    settings, served = store.settings, store.in_force.reading
+    if served is None:
+        return settings, Decoder(settings)
+    settings = replace(
+        settings,
+        impressions_topic=settings.impressions_topic or served.impressions_topic,
+        rewards_topic=settings.rewards_topic or served.rewards_topic,
+    )
+    return settings, Decoder(settings, None if settings.mapping else served.parsed_mapping())
+
+
 def retry(store: Store, reason: str | None) -> tuple[int, Counter[str]]:
     """How many events now count, and how many are still refused for each reason."""
-    decoder, counted, still = Decoder(store.settings), 0, Counter[str]()
+    settings, decoder = _as_served(store)
+    counted, still = 0, Counter[str]()
     for letters in filter(None, outstanding(store, reason)):
-        batch = decoder.decode(_batch(letters, store.settings.event_topics))
+        batch = decoder.decode(_batch(letters, settings.event_topics))
         stamp(batch, [int(time.time())] * len(batch.partitions), time.time())
         tried, refusals = set[int](), Refusals()
         for writer in (ShardWriter(catalog, batch) for catalog in store.catalogs):

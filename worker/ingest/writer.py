@@ -106,14 +106,21 @@ class ShardWriter:
         return waiting, self._count(np.array(waiting, np.intp), changes)
 
     def _count(self, rows: Ints, changes: Callable[[Refusals], Changes]) -> Refusals:
-        batch, capped = self._batch, Refusals()
+        batch = self._batch
         kinds, cells = batch.events["kind"][rows], batch.events["cell"][rows]
-        unreadable = {row: batch.problems[row] for row in rows[kinds == BAD].tolist()}
+        refusals = {row: batch.problems[row] for row in rows[kinds == BAD].tolist()}
         rows = rows[self._is_mine[cells] & (kinds <= REWARD)]
         while True:
+            config = self.catalog.config
             wanted, out_of_range = judge(self.catalog, batch, rows)
-            refusals = unreadable | out_of_range | capped
-            wanted = wanted[~np.isin(wanted, list(capped))] if capped else wanted
+            # A dead letter cannot be taken back. So it is written only by the latest definitions,
+            # and its event stays refused, for a retry to count, even if they change a moment later.
+            if out_of_range:
+                self.catalog.sync()
+                if self.catalog.config != config:
+                    continue
+            refusals |= out_of_range
+            wanted = wanted[~np.isin(wanted, list(refusals))] if refusals else wanted
             events = batch.events.take(wanted)
             outcome = count(self.catalog, events, batch.cells, changes(refusals), time.time())
             if outcome.unsegmented:
@@ -125,7 +132,7 @@ class ShardWriter:
                 wanted[needs_cell].tolist(), events["cell"][needs_cell].tolist(), strict=True
             ):
                 if cap := outcome.capped.get(cell):
-                    capped[row] = Problem(f"too_many_{cap}", _CAPS[cap])
+                    refusals[row] = Problem(f"too_many_{cap}", _CAPS[cap])
             if not outcome.capped:
                 self.catalog.sync()
 

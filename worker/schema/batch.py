@@ -81,9 +81,19 @@ class Position(NamedTuple):
         return cls(topic_id, (int(offset) << INDEX_BITS) + int(index), int(clock), int(rewinds))
 
 
+def is_same_topic(first_id: str, second_id: str) -> bool:
+    """Whether two ids that were seen under one topic name can be of one topic.
+
+    An id is `CLUSTER/TOPIC`. Its second part is `None` where the broker or the protocol version has no topic
+    ids. That part appears with an upgrade and goes with a downgrade, while the topic stays the same.
+    """
+    (cluster, _, topic), (other_cluster, _, other) = first_id.rpartition("/"), second_id.rpartition("/")
+    return cluster == other_cluster and (topic == other or "None" in (topic, other))
+
+
 def position_of(partition: Partition, positions: dict[str, Position]) -> Position | None:
     position = positions.get(partition.key)
-    return position if position and position.topic_id == partition.topic_id else None
+    return position if position and is_same_topic(position.topic_id, partition.topic_id) else None
 
 
 class Cell(NamedTuple):

@@ -72,6 +72,8 @@ class Record(Struct, frozen=True, omit_defaults=True, dict=True):
     # The revision of the last purge, and each partition's stored position then.
     purge: int = 0
     purged_before: dict[str, str] = {}
+    # What the `--experiments` file said when it was last applied.
+    applied: Definition | None = None
 
     @cached_property
     def arms(self) -> dict[str, None]:
@@ -81,6 +83,12 @@ class Record(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def reward_range(self) -> tuple[float, float]:
         return self.definition.reward_range if self.definition else DEFAULT_RANGE
+
+    def with_paused(self, arm: str, paused: bool) -> "Record":
+        arms = self.paused | {arm} if paused else self.paused - {arm}
+        if len(arms) > max(len(self.paused), limits.ARMS_PER_EXPERIMENT):
+            raise limits.LimitError(f"the limit of {limits.ARMS_PER_EXPERIMENT} paused arms is reached")
+        return msgspec.structs.replace(self, paused=arms)
 
 
 UNDECLARED = Record()

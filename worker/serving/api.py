@@ -11,7 +11,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from worker.errors import UnavailableError, UserError
 from worker.schema import limits
-from worker.schema.definitions import Definition
+from worker.schema.changes import patched
+from worker.schema.definitions import Record
 from worker.schema.documents import JSON_ERRORS, strip
 from worker.schema.requests import RefusalError
 from worker.serving import page
@@ -143,11 +144,15 @@ class Api:
 
     async def _put(self, call: Call) -> Any:
         store, (name,) = self._state[0].store, call.names
+
+        def change(old: Record) -> Record:
+            return msgspec.structs.replace(old, definition=patched(old.definition, given))
+
         try:
-            definition = msgspec.json.decode(strip(call.body), type=Definition)
+            given = msgspec.json.decode(strip(call.body), type=dict[str, Any])
+            return describe(name, await self._change(name, lambda: store.edit(name, change)))
         except JSON_ERRORS as error:
             raise RefusalError("bad_request", str(error)) from None
-        return describe(name, await self._change(name, lambda: store.define(name, definition)))
 
     async def _delete(self, call: Call) -> Any:
         snapshot, (name,) = self._state[0], call.names
@@ -168,7 +173,10 @@ class Api:
         snapshot, (name, arm, verb) = self._state[0], call.names
         await snapshot.freshen([snapshot.part_of(name)])
         experiment = snapshot.part_of(name).experiments.get(name)
-        if not experiment or arm not in experiment.tally.arms:
+        if not experiment or not (experiment.exists or experiment.tally.arms):
+            raise _unknown(name)
+        # An arm may be paused before its first request. To resume one that nobody knows is a typing mistake.
+        if verb == "resume" and arm not in experiment.tally.arms:
             raise RefusalError("not_found", f"the experiment {name!r} has no arm {arm!r}")
         return describe(
             name, await self._change(name, lambda: snapshot.store.set_paused(name, arm, verb == "pause"))

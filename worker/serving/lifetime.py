@@ -12,7 +12,7 @@ import uvloop
 from worker.schema.definitions import Definition
 from worker.serving.snapshot import INTERVAL, SLOWEST_INTERVAL, Snapshot
 from worker.settings import Settings
-from worker.store.store import wait_for_store
+from worker.store.startup import wait_for_store
 from worker.telemetry.board import Slot
 
 

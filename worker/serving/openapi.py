@@ -61,7 +61,7 @@ _CALLS: list[tuple[str, str, str, dict[str, Any] | None, dict[str, Any]]] = [
         _EXPERIMENT,
         "put",
         "Declare or change an experiment; its counts stay",
-        _json(_ref(Definition)),
+        _json({"$ref": "#/components/schemas/DefinitionChange"}),
         _DESCRIBED,
     ),
     (_EXPERIMENT, "delete", "Remove the definition; with purge, the counts too", None, _DESCRIBED),
@@ -79,10 +79,27 @@ _QUERIES = {
 }
 
 
+def _change(definition: dict[str, Any]) -> dict[str, Any]:
+    """The schema of a definition in which any field may be left out, or be null."""
+    fields = {
+        field: {
+            "anyOf": [{key: value for key, value in schema.items() if key != "default"}, {"type": "null"}]
+        }
+        for field, schema in definition["properties"].items()
+    }
+    return definition | {
+        "title": "DefinitionChange",
+        "description": "A field left out is kept, and a null one is reset. A new experiment needs arms.",
+        "properties": fields,
+        "required": [],
+    }
+
+
 @cache
 def specification() -> dict[str, Any]:
     types = (Request, RankRequest, Answer, Failure, Definition, Described, Summary, Report)
     _, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    components["DefinitionChange"] = _change(components["Definition"])
     paths: dict[str, dict[str, Any]] = {}
     for path, method, summary, body, answer in _CALLS:
         names = [name for name in ("name", "arm") if f"{{{name}}}" in path]

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from worker.schema.batch import REASONS
 from worker.schema.reports import ArmStats, Report
 from worker.schema.requests import STATUSES
+from worker.schema.store_settings import Reading
 from worker.serving.report import Figures
 from worker.serving.snapshot import Snapshot
 from worker.telemetry import catalogue
@@ -83,6 +84,9 @@ class Scraper:
 
         yield catalogue.REJECTED.family(((reason,), counted(f"rejected:{reason}")) for reason in REASONS)
         yield catalogue.REFUSED.family(((code,), board.total(f"refused:{code}")) for code in STATUSES)
+        yield catalogue.SETTINGS_DIFFER.family(
+            ((name,), min(board.total(f"differs:{name}"), 1.0)) for name in Reading.__struct_fields__
+        )
         lags = {(settings.topic(role),): board.total(f"lag:{role}") for role in ("impressions", "rewards")}
         yield catalogue.LAG.family(lags.items())
         values = {

@@ -35,7 +35,7 @@ class Part:
     def __init__(self, catalog: Catalog, clock: Callable[[], float], only: str | None = None) -> None:
         self.follower, self._flusher = Follower(catalog, only), Flusher(catalog)
         self._clock, self._office = clock, Office(clock, np.random.default_rng())
-        self._caps = catalog.shard.caps()
+        self._caps = catalog.caps()
         self._spare_cells: int | None = None
         self.experiments: dict[str, Experiment] = {}
         self._desks: dict[str, dict[str, Desk]] = {}
@@ -131,6 +131,7 @@ class Part:
         return self.follower.look()
 
     def _take(self, pages: list[Page]) -> int:
+        self._caps = self.follower.catalog.caps()
         if (records := self.follower.catalog.records) is not self._records:
             for name in records.keys() | self._records.keys():
                 if records.get(name) is not self._records.get(name):

@@ -31,7 +31,7 @@ def due(catalog: Catalog, now: float) -> list[str]:
 
 def tidy(catalog: Catalog, experiment: str, now: float) -> Iterator[None]:
     """A pass over an experiment's buckets, which yields after each page so that other work can go on."""
-    ages = bucket_ages(catalog.shard.settings.attribution_window, now)
+    ages = bucket_ages(catalog.in_force.attribution_window, now)
     keys, cursor = ["rows", "hours"], "0"
     record = catalog[experiment]
     while keys:
@@ -55,7 +55,7 @@ class Cut(NamedTuple):
 def plan_cut(catalog: Catalog, experiment: str, start: float, end: float, now: float) -> Cut:
     """The span widened to whole buckets, and what it holds."""
     shard = catalog.shard
-    ages = bucket_ages(shard.settings.attribution_window, now)
+    ages = bucket_ages(catalog.in_force.attribution_window, now)
     if not start < end <= ages["to"]:
         raise UserError("--from must be before --to, and --to at most a day ahead")
     if start < ages["hours_from"]:
@@ -66,7 +66,7 @@ def plan_cut(catalog: Catalog, experiment: str, start: float, end: float, now: f
 
     def width(moment: float) -> int:
         # Ten minutes of margin: a worker must not fold these minutes into an hour before it hears of the cut.
-        fresh = moment >= bucket_ages(shard.settings.attribution_window, now + 600)["minutes_from"]
+        fresh = moment >= bucket_ages(catalog.in_force.attribution_window, now + 600)["minutes_from"]
         return 60 if fresh and moment // HOUR * HOUR not in hours[1] else HOUR
 
     start, end = math.floor(start / width(start)) * width(start), math.ceil(end / width(end)) * width(end)

@@ -1,4 +1,4 @@
-"""A shard's identity and its experiments' records.
+"""A shard's identity, the store's settings, and its experiments' records.
 
 Kafka cannot give these back, so every process remembers them and puts back whatever Redis loses.
 """
@@ -14,12 +14,15 @@ import structlog
 
 from worker.errors import UnavailableError, UserError
 from worker.schema.definitions import UNDECLARED, Record
+from worker.schema.limits import ARMS_PER_EXPERIMENT
+from worker.schema.store_settings import Stored, in_force, merge
 from worker.store.scripts import FORMAT
 from worker.store.shard import Shard, StaleError
 
 log = structlog.get_logger()
 _IDENTITY = ("format", "id", "shards", "start", "imported")
 _decode = msgspec.json.Decoder(Record).decode
+_decode_settings = msgspec.json.Decoder(Stored).decode
 
 
 def new_token() -> str:
@@ -40,7 +43,9 @@ class Catalog:
         self.identity = identity
         # Replaced, never changed in place, so that other threads may read it.
         self.records: dict[str, Record] = {}
-        # Changes with every record. Scripts compare it, so no event is judged by an outdated definition.
+        self.stored_settings: Stored = {}
+        self.in_force = in_force({}, shard.settings.store_defaults())
+        # Changes with every record and setting. Scripts compare it, so none judges by outdated ones.
         self.config = ""
         self._lock = threading.RLock()
 
@@ -60,8 +65,22 @@ class Catalog:
                     self.shard.run("create", {"identity": identity, "config": new_token()})
                 elif meta["config"] == self.config:
                     return
-                elif self._merge():
+                elif self._merge_settings(meta) and self._merge():
                     self.config = meta["config"]
+
+    def configure(self, settings: Stored) -> None:
+        with self._lock:
+            self.stored_settings = merge(self.stored_settings, settings)
+            self.config = "outdated"
+            self.sync()
+
+    def caps(self) -> dict[str, int]:
+        return {
+            "arms": ARMS_PER_EXPERIMENT,
+            "segments": self.in_force.max_segments,
+            "experiments": self.shard.share(self.in_force.max_experiments),
+            "cells": self.shard.share(self.in_force.max_cells),
+        }
 
     def start_time(self, wanted: float) -> float:
         """Where reading starts. The first to ask decides."""
@@ -100,6 +119,18 @@ class Catalog:
         if "imported" in meta and meta["id"] != self.identity["id"]:
             self.identity, self.records = {}, {}
         self.identity = self.identity | {field: meta[field] for field in _IDENTITY if field in meta}
+
+    def _merge_settings(self, meta: dict[str, str]) -> bool:
+        """The higher revision of each setting wins. False if Redis lacked one, and must be read again."""
+        text = meta.get("settings", "{}")
+        theirs = _decode_settings(text)
+        self.stored_settings = merged = merge(self.stored_settings, theirs)
+        self.in_force = in_force(merged, self.shard.settings.store_defaults())
+        if merged != theirs:
+            settings = msgspec.json.encode(merged).decode()
+            with suppress(StaleError):
+                self.shard.run("configure", {"expected": text, "settings": settings, "config": new_token()})
+        return merged == theirs
 
     def _merge(self) -> bool:
         """The higher revision of each record wins. False if another process got in between."""

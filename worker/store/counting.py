@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 
 
 def count(catalog: Catalog, events: Events, cells: list[Cell], changes: Changes, now: float) -> Outcome:
-    shard, window = catalog.shard, catalog.shard.settings.attribution_window
+    shard, window = catalog.shard, catalog.in_force.attribution_window
     # A joined reward's arm is its impression's. It is given a number that stands for its experiment.
     needs_cell = (events["kind"] == IMPRESSION) | ~events["joined"]
     uses = np.bincount(events["cell"], needs_cell, len(cells))
@@ -67,7 +67,7 @@ def count(catalog: Catalog, events: Events, cells: list[Cell], changes: Changes,
     arguments = changes._asdict() | {
         "config": catalog.config,
         "experiments": list(experiments.values()),
-        "caps": shard.caps(),
+        "caps": catalog.caps(),
         "buckets": bucket_ages(window, now),
         "window_ms": round(window * 1000),
         "is_backlog": bool(len(chosen) and chosen["stamp"].min() < now - window / 2 - 5),

@@ -1,14 +1,14 @@
 """Upkeep of the join table."""
 
 from worker.schema.batch import Partition
-from worker.store.shard import Shard
+from worker.store.catalog import Catalog
 
 _SPARE_ENTRIES = 50_000  # about a megabyte
 
 
-def sweep(shard: Shard, partitions: list[Partition]) -> bool:
+def sweep(catalog: Catalog, partitions: list[Partition]) -> bool:
     """One step of a few milliseconds, given every partition of the event topics. True if more is to do."""
-    window = shard.settings.attribution_window
+    shard, window = catalog.shard, catalog.in_force.attribution_window
     arguments = {
         "partitions": [partition.key for partition in partitions],
         "topic_ids": [partition.topic_id for partition in partitions],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from worker.schema.batch import Position
+from worker.schema.batch import Position, is_same_topic
 from worker.schema.definitions import Record
 from worker.store.catalog import Catalog
 from worker.store.rows import Rows
@@ -92,10 +92,10 @@ class Follower:
         if "imported" in meta and meta["id"] != self.standing.meta.get("id"):
             return False
         # Topics that are no longer read, or were made anew, will never get back to where they were.
-        topics = meta.get("topics", "").split()
+        topics = dict(each.split(":", 1) for each in meta.get("topics", "").split())
         for key, seen in self.standing.positions.items():
             now = positions.get(key, Position(seen.topic_id, 0))
-            is_read = not topics or f"{key.rpartition(':')[0]}:{seen.topic_id}" in topics
+            is_read = not topics or is_same_topic(topics.get(key.rpartition(":")[0], ""), seen.topic_id)
             if is_read and now.place < seen.place and now.rewinds <= seen.rewinds:
                 return True
         return False

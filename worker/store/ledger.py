@@ -8,7 +8,7 @@ import base64
 import zlib
 from collections import defaultdict
 
-from worker.schema.batch import Partition, split_place
+from worker.schema.batch import Partition, is_same_topic, split_place
 from worker.store.counting import Swap
 from worker.store.shard import Shard
 
@@ -60,7 +60,7 @@ def forget_before(shard: Shard, beginnings: dict[Partition, int]) -> None:
     def is_gone(field: bytes) -> bool:
         key, topic_id, block, _ = field.decode().split()
         current, beginning = known.get(key, (topic_id, 0))
-        return topic_id != current or (int(block) + 1) * _OFFSETS <= beginning
+        return not is_same_topic(topic_id, current) or (int(block) + 1) * _OFFSETS <= beginning
 
     for page in shard.scan(shard.keys["refused"]):
         if gone := list(filter(is_gone, page)):

@@ -43,7 +43,7 @@ class Flusher:
                 experiments.setdefault(str(name), said)["cells"].append(
                     (arm, segment, "", arm in record.arms, *numbers)
                 )
-            arguments = {"writer": self._writer, "number": number, "now": now, "caps": shard.caps()}
+            arguments = {"writer": self._writer, "number": number, "now": now, "caps": self._catalog.caps()}
             shard.run(
                 "flush", arguments | {"experiments": list(experiments.values())}, experiments=experiments
             )

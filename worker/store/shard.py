@@ -9,7 +9,6 @@ from redis.exceptions import NoScriptError
 
 from worker.errors import UnavailableError
 from worker.schema.batch import Position
-from worker.schema.limits import ARMS_PER_EXPERIMENT
 from worker.settings import Settings
 from worker.store.connection import reaching
 from worker.store.keys import Keys
@@ -66,11 +65,3 @@ class Shard:
         """This shard's part of a cap on the whole store, with room for the unevenness of hashing."""
         even = total / self.of
         return math.ceil(even + 4 * math.sqrt(even * (1 - 1 / self.of)))
-
-    def caps(self) -> dict[str, int]:
-        return {
-            "arms": ARMS_PER_EXPERIMENT,
-            "segments": self.settings.max_segments,
-            "experiments": self.share(self.settings.max_experiments),
-            "cells": self.share(self.settings.max_cells),
-        }

@@ -1,23 +1,22 @@
 """Opening the store, and what an operator may change in it."""
 
-import threading
+from collections.abc import Callable
 from typing import Any
 
 import redis
-import structlog
 from msgspec.structs import replace
 
-from worker.errors import UnavailableError, UserError
+from worker.errors import UserError
 from worker.schema.definitions import Definition, Record
+from worker.schema.store_settings import Stored, StoreSettings, merge
 from worker.settings import Settings
 from worker.store.catalog import Catalog, new_token, refuse_other_format
 from worker.store.connection import address, connect, reaching, refuse_eviction
 from worker.store.keys import shard_of
+from worker.store.replicas import Replicas
 from worker.store.scripts import FORMAT
 from worker.store.shard import Shard
-from worker.telemetry.board import Slot
 
-log = structlog.get_logger()
 _CLUSTER_SHARDS = 16
 
 
@@ -53,26 +52,46 @@ class Store:
             )
             catalog.sync()
             identity = self.catalogs[0].identity
+        self.replicas = Replicas(self.catalogs[0].shard)
 
     @property
     def id(self) -> str:
         return self.catalogs[0].identity["id"]
 
+    @property
+    def in_force(self) -> StoreSettings:
+        return self.catalogs[0].in_force
+
+    def stored_settings(self) -> Stored:
+        return merge(*(catalog.stored_settings for catalog in self.catalogs))
+
+    def configure(self, settings: Stored) -> None:
+        """Stores those of the settings whose revisions are later than the stored ones."""
+        for catalog in self.catalogs:
+            catalog.configure(settings)
+
     def catalog_of(self, experiment: str) -> Catalog:
         return self.catalogs[shard_of(experiment, len(self.catalogs))]
 
+    def record(self, experiment: str) -> Record:
+        return self.catalog_of(experiment)[experiment]
+
+    def edit(self, experiment: str, change: Callable[[Record], Record]) -> Record:
+        """`change` is called again if another process changes the record meanwhile."""
+        return self.catalog_of(experiment).edit(experiment, change)
+
     def define(self, experiment: str, definition: Definition | None) -> Record:
         """Pauses, cuts and counts stay."""
-        return self.catalog_of(experiment).edit(experiment, lambda old: replace(old, definition=definition))
+        return self.edit(experiment, lambda old: replace(old, definition=definition))
 
     def purge(self, experiment: str) -> Record:
-        return self.catalog_of(experiment).edit(experiment, lambda _: Record(), purge=True)
+        """An unchanged `--experiments` file does not bring the experiment back."""
+        return self.catalog_of(experiment).edit(
+            experiment, lambda old: Record(applied=old.applied), purge=True
+        )
 
     def set_paused(self, experiment: str, arm: str, paused: bool) -> Record:
-        def change(old: Record) -> Record:
-            return replace(old, paused=old.paused | {arm} if paused else old.paused - {arm})
-
-        return self.catalog_of(experiment).edit(experiment, change)
+        return self.edit(experiment, lambda old: old.with_paused(arm, paused))
 
     def knows(self, experiment: str) -> bool:
         catalog = self.catalog_of(experiment)
@@ -85,28 +104,3 @@ class Store:
         return (
             arm in record.arms or arm in record.paused or bool(catalog.shard.call("hget", cells, f"a{arm}"))
         )
-
-
-def wait_for_store(
-    settings: Settings, slot: Slot, stop: threading.Event, definitions: dict[str, Definition] | None = None
-) -> Store | None:
-    """Opens the store once Redis is there, and once the one process with `definitions` has applied them.
-
-    None if told to stop first.
-    """
-    while not stop.is_set():
-        slot.beat()
-        try:
-            if slot.board.total("applied"):
-                return Store(settings)
-            if definitions is not None:
-                store = Store(settings)
-                for name, definition in definitions.items():
-                    store.define(name, definition)
-                slot["applied"] = True
-                return store
-            stop.wait(0.02)
-        except UnavailableError as error:
-            log.warning("Waiting for Redis", cause=str(error))
-            stop.wait(0.5)
-    return None

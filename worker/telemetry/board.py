@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from worker.schema.requests import STATUSES, Failure
+from worker.schema.store_settings import Reading
 
 LATENCY_BOUNDS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
 DOORS = ("http", "topic")
@@ -32,6 +33,7 @@ _COLUMNS = {
             "lag:rewards",
             "redis_used",
             "redis_max",
+            *(f"differs:{setting}" for setting in Reading.__struct_fields__),
             *(f"refused:{code}" for code in STATUSES),
             *(
                 f"latency:{door}:{part}"

@@ -125,6 +125,9 @@ LATENCY = _metric(
     "replica", "selection_duration_seconds", "Time to answer a call, or a poll's requests.", "door"
 )
 REFUSED = _metric("replica", "requests_refused_total", "Requests that got an error object.", "code")
+SETTINGS_DIFFER = _metric(
+    "replica", "settings_differ", "1 if the running ingest replicas differ in this setting.", "setting"
+)
 # By the column of the board.
 PROCESSES = {
     "kafka_up": _metric("replica", "kafka_up", "1 if Kafka answered the last look."),

@@ -49,7 +49,7 @@ join(ARGV[2], cells)
 for _, experiment in ipairs(experiments) do
   for cell, minutes in pairs(experiment.minutes) do
     for start, sums in pairs(minutes) do
-      if not is_cut(experiment, start) then
+      if not is_cut(experiment, start, 60) then
         add(experiment.totals, cell, sums[1], sums[2], sums[3])
         add_to_bucket(experiment, cell, start, sums)
       end

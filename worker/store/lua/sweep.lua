@@ -6,11 +6,17 @@
 local LOAD, STEP, PASSES_A_WINDOW = 12, 400, 4
 local sub = string.sub
 
+-- As `is_same_topic` in schema/batch.py.
+local function is_same_topic(first, second)
+  local function without_topic(id) return (string.gsub(id, '[^/]*$', 'None', 1)) end
+  return first == second or first == without_topic(second) or second == without_topic(first)
+end
+
 -- The slowest partition's clock. One that is unread, or of a topic since made anew, holds all back.
 local watermark = math.huge
 for i, position in ipairs(hmget(shard.offsets, args.partitions)) do
   local topic_id, clock = string.match(position or '', '^(%S+) .* (%d+)$')
-  watermark = min(watermark, topic_id == args.topic_ids[i] and tonumber(clock) or 0)
+  watermark = min(watermark, topic_id and is_same_topic(topic_id, args.topic_ids[i]) and tonumber(clock) or 0)
 end
 local horizon = max(watermark - args.window - args.grace, 0)
 -- Old records may be a backfill whose other half is still being written: keep them while that is cheap.

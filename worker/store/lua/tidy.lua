@@ -16,7 +16,7 @@ for i = 1, #page[2], 2 do
   if (kind == 'm' or kind == 'h') and not seen[field] then
     seen[field] = true
     local sums = numbers_of(page[2][i + 1])
-    if is_cut(experiment, start) then
+    if is_cut(experiment, start, kind == 'm' and 60 or 3600) then
       add(experiment.totals, cell, -sums[1], -sums[2], -sums[3])
       deleted[#deleted + 1] = field
     elseif start < (kind == 'm' and args.buckets.minutes_from or args.buckets.hours_from) then

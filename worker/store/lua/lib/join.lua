@@ -2,9 +2,11 @@
 -- came cannot matter: a new mark takes back what the old ones counted and counts them all afresh.
 -- Marks are pairs in one flat list, in order of time: (2 * ms, cell) for an impression and
 -- (2 * ms + 1, reward) for a reward. They are stored with times relative to the entry's stamp.
+-- A report without a usable timestamp has the time 0, and is within the window of every other.
 local find, sub, char, log, abs = string.find, string.sub, string.char, math.log, math.abs
 local pack_marks, unpack_marks = cmsgpack.pack, cmsgpack.unpack
 local WINDOW, MOST_MARKS, DELAY_BINS, LOG_2 = 2 * args.window_ms, 12, 48, log(2)
+local DATED = 2 -- the least mark that has a time
 local duplicates, conflicts, waiting = 0, 0, 0
 
 local function minutes_of(experiment, cell)
@@ -40,11 +42,11 @@ local function count_marks(experiment, marks, sign, with_impressions, used)
   for i = 1, last, 2 do
     local at = marks[i]
     if at % 2 == 0 and at > closes then
-      closes = at + WINDOW + 1
+      closes = at < DATED and math.huge or at + WINDOW + 1
       local best
       while next_mark <= last and marks[next_mark] <= closes do
         if marks[next_mark] % 2 == 1 then
-          if marks[next_mark] < at - WINDOW then
+          if marks[next_mark] < at - WINDOW and marks[next_mark] >= DATED then
             unmatched = 1
           elseif not best or marks[next_mark + 1] > marks[best + 1] then
             best = next_mark
@@ -55,7 +57,8 @@ local function count_marks(experiment, marks, sign, with_impressions, used)
       if with_impressions then count_impression(experiment, marks[i + 1], at, sign) end
       if best and marks[best + 1] ~= 0 then
         local sums = sums_of(experiment, marks[i + 1], at)
-        count_reward(experiment, sums, marks[best + 1], (marks[best] - 1 - at) / 2000, sign)
+        local delay = at < DATED and 0 or (marks[best] - 1 - at) / 2000
+        count_reward(experiment, sums, marks[best + 1], delay, sign)
       end
       if used then used[i], used[best or i] = true, true end
     end
@@ -86,7 +89,7 @@ local function revise(experiment, bucket, from, stamp, at, value)
     local other = marks[i] + old_stamp * 2000
     marks[i] = other
     if other > at then place = i end
-    if other % 2 == at % 2 and abs(other - at) <= WINDOW then twin = i end
+    if other % 2 == at % 2 and (abs(other - at) <= WINDOW or min(other, at) < DATED) then twin = i end
   end
   if twin and is_impression and marks[twin + 1] ~= value then
     conflicts, value = conflicts + 1, marks[twin + 1]

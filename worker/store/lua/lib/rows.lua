@@ -35,9 +35,10 @@ local function add(sums, key, a, b, c)
   end
 end
 
-local function is_cut(experiment, start)
+-- Whether a cut covers the whole bucket. An hour that is cut in part holds only the minutes that were not.
+local function is_cut(experiment, start, width)
   for _, cut in ipairs(experiment.said.cuts) do
-    if cut[1] <= start and start < cut[2] then return true end
+    if cut[1] <= start and start + width <= cut[2] then return true end
   end
   return false
 end

@@ -1,0 +1,81 @@
+"""What a worker does to the store as it starts: it gives it its settings and its `--experiments` file."""
+
+import threading
+import time
+from functools import partial
+
+import msgspec
+import structlog
+from msgspec.structs import replace
+
+from worker.errors import UnavailableError, UserError
+from worker.schema.changes import differences, reapplied
+from worker.schema.definitions import Definition, Record
+from worker.schema.store_settings import revise
+from worker.settings import Settings
+from worker.store.store import Store
+from worker.telemetry.board import Slot
+
+log = structlog.get_logger()
+
+
+def wait_for_store(
+    settings: Settings, slot: Slot, stop: threading.Event, definitions: dict[str, Definition] | None = None
+) -> Store | None:
+    """Opens the store once Redis is there, and once the one process with `definitions` has applied them.
+
+    None if told to stop first.
+    """
+    while not stop.is_set():
+        slot.beat()
+        try:
+            if slot.board.total("applied"):
+                return Store(settings)
+            if definitions is not None:
+                store = Store(settings)
+                _apply_file(store, definitions)
+                _apply_settings(store, settings)
+                slot["applied"] = True
+                return store
+            stop.wait(0.02)
+        except UnavailableError as error:
+            log.warning("Waiting for Redis", cause=str(error))
+            stop.wait(0.5)
+    return None
+
+
+def _apply_settings(store: Store, settings: Settings) -> None:
+    given = settings.given_for_store()
+    if "ingest" in settings.roles:
+        given["reading"] = settings.reading()
+    old = store.stored_settings()
+    new = revise(old, given, settings.store_defaults(), time.time())
+    store.configure(new)
+    changed = (name for name in old if old[name].value != new[name].value)
+    if changes := {name: {"from": old[name].value, "to": new[name].value} for name in changed}:
+        log.warning("Changed the store's settings", settings=changes)
+
+
+def _apply_file(store: Store, definitions: dict[str, Definition]) -> None:
+    changes: dict[str, list[str]] = {}
+
+    def change(name: str, old: Record) -> Record:
+        try:
+            new = reapplied(old.definition, old.applied, definitions[name])
+        except msgspec.ValidationError as error:
+            raise UserError(
+                f"--experiments: what has changed in {name!r} does not fit the changes made to it since the "
+                f"file was last applied: {error}. Change the file, or state the whole definition with "
+                "`bandit-worker apply`."
+            ) from None
+        changes[name] = list(differences(old.definition, new)) if new else []
+        return replace(old, definition=new, applied=definitions[name])
+
+    for name in definitions:  # one fault refuses the whole file
+        change(name, store.record(name))
+    for name in definitions:
+        store.edit(name, partial(change, name))
+    if definitions:
+        # In one line, since a message that repeats is soon left out of the log.
+        made = {name: lines for name, lines in changes.items() if lines}
+        log.info("Applied the experiments file where it has changed", changes=made)
