@@ -26,6 +26,26 @@ def policies(run):
     return lambda arguments, file="": json.loads(run(arguments + " --json", file).stdout)["policies"]
 
 
+@pytest.mark.parametrize(
+    ("source", "file", "warning"),
+    [
+        (
+            "rates",
+            "test,arm,impressions,clicks\nSpring,a,9,1\nspring,b,9,2\n",
+            "'Spring' and 'spring' count as two tests",
+        ),
+        ("rates", "arm,impressions,clicks\nAd 1,9,1\nad-1,9,2\n", "'Ad 1' and 'ad-1' count as two arms"),
+        ("table", "Blue,blue\n0,1\n1,0\n", "'Blue' and 'blue' count as two arms"),
+    ],
+)
+def test_names_that_differ_only_in_spelling_get_a_warning(run, source, file, warning):
+    assert warning in run(f"--{source} in.csv --rounds 2", file).stderr
+
+
+def test_arms_of_different_tests_may_be_spelt_differently(run):
+    assert run("--rates in.csv --rounds 2", RATES.replace("2,a", "2,A")).stderr == ""
+
+
 def test_figures_come_in_the_order_asked_and_add_up(policies):
     found = policies(
         "--means 0.3,0.7,0.5 --policy thompson --policy ucb1:c=1.5 --rounds 1e3 --batch 30 --seed 1"

@@ -1,10 +1,8 @@
 """What other policies would have earned an impression, judged from a log of selections."""
 
 import math
-import re
 import tempfile
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -16,6 +14,7 @@ from worker.bandit.policies import Policy, parse_policy
 from worker.errors import UserError
 from worker.lab.evaluate_log import MOST_ARMS, Log, Rows, read_log
 from worker.lab.evaluate_replay import replay
+from worker.lab.spelling import check_spelling
 
 # A replay makes about this many updates at most, unless it is given a batch size.
 _UPDATES = 5000
@@ -78,7 +77,7 @@ def evaluate(log: Log, policies: Sequence[str], batch: int | None = None, seed: 
             summary.add(rows)
             for column in rows if learners else ():
                 np.save(spool, column)
-        warnings = _check_spelling(summary.arms)
+        warnings = check_spelling(summary.arms, "arms")
         for name in policies:
             shares = _shares(name, summary)
             warnings += _check_support(name, shares, summary)
@@ -108,16 +107,6 @@ def _shares(name: str, summary: _Summary) -> Floats:
         shown = ", ".join(map(repr, sorted(summary.arms)[:20])) + (", ..." if len(summary.arms) > 20 else "")
         raise UserError(f"The log cannot judge {name!r}: it never shows {arm!r}. Its arms are {shown}.")
     return shares
-
-
-def _check_spelling(arms: Iterable[str]) -> list[str]:
-    """Names are exact, as in the service; but a stray spelling would take a whole arm's share."""
-    seen: dict[str, str] = {}
-    for arm in arms:
-        first = seen.setdefault(re.sub(r"\W", "", unicodedata.normalize("NFKC", arm).casefold()) or arm, arm)
-        if first != arm:
-            return [f"{first!r} and {arm!r} count as two arms. If they are one, spell them alike."]
-    return []
 
 
 def _check_support(name: str, shares: Floats, summary: _Summary) -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from worker.bandit.evidence import Bools, Floats, RewardRange
 from worker.errors import UserError
+from worker.lab.spelling import check_spelling
 from worker.lab.tables import Chunk, read_table
 
 _BINARY = re.compile(r"\s*([01]([.,]0*)?|true|false|yes|no)\s*", re.IGNORECASE)
@@ -53,7 +54,7 @@ def from_table(path: Path) -> Problem:
     notes = [
         f"Column {name!r} is left out: it is not 0s and 1s." for name in first.columns if name not in arms
     ]
-    return Problem(arms, [table.mean(0)], table, notes=notes)
+    return Problem(arms, [table.mean(0)], table, notes=notes + check_spelling(arms, "arms"))
 
 
 def _paid(chunk: Chunk, arm: str) -> Bools:
@@ -89,11 +90,13 @@ def from_rates(path: Path) -> Problem:
                     f"{path}: arm {arm!r} of test {test!r} has no impressions, so no rate. Delete its row."
                 )
         rates.append(np.array([clicks / impressions for impressions, clicks in arms.values()]))
+    arm_notes = [note for names in tests.values() for note in check_spelling(names, "arms")]
+    notes = check_spelling(tests, "tests") + arm_notes[:1]
     if len(tests) == 1:
-        return Problem(list(arms), rates)
+        return Problem(list(arms), rates, notes=notes)
     # Names mean nothing across tests, so arms go by their rank in their own.
     ranks = ["best", *(f"#{rank}" for rank in range(2, max(map(len, rates)) + 1))]
-    return Problem(ranks, [np.sort(test)[::-1] for test in rates])
+    return Problem(ranks, [np.sort(test)[::-1] for test in rates], notes=notes)
 
 
 def from_report(report: Mapping[str, Any]) -> Problem:
