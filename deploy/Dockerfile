@@ -8,7 +8,8 @@ RUN python -m venv --without-pip /opt/venv \
 
 FROM python:3.11-slim
 COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH BANDIT_LISTEN=0.0.0.0:8080
+# Every address, of IPv6 and IPv4 alike.
+ENV PATH=/opt/venv/bin:$PATH BANDIT_LISTEN=[::]:8080
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 8080

@@ -48,8 +48,11 @@ class _Child:
 
 def _listen(settings: Settings) -> socket.socket:
     try:
-        family = socket.AF_INET6 if ":" in settings.listen.host else socket.AF_INET
-        return socket.create_server(settings.listen, family=family, backlog=2048)
+        host, port = settings.listen
+        if host == "::" and not socket.has_dualstack_ipv6():
+            host = "0.0.0.0"  # `[::]` is every address, also where IPv6 is turned off
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048, dualstack_ipv6=host == "::")
     except OSError as error:
         raise UserError(f"cannot listen on {settings.listen}: {error.strerror}. Set --listen.") from None
 

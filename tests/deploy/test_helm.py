@@ -116,7 +116,9 @@ def test_both_deployments_start_workers_that_work_together(image, site):
             image.serve(container["args"], {each["name"]: each["value"] for each in container["env"]})
         )
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-            workers[-1].wait_ready(container[probe]["httpGet"]["path"])
+            workers[-1].wait_ready(path := container[probe]["httpGet"]["path"])
+            # In an IPv6-only cluster the kubelet calls the pod's IPv6 address.
+            assert workers[-1].http.get(f"http://[::1]:{workers[-1].http.base_url.port}{path}").is_success
         assert container["image"] == f"bandit-worker:{version('bandit-worker')}"
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pod["terminationGracePeriodSeconds"] > pause + supervisor._DRAIN_SECONDS
