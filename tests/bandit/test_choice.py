@@ -113,7 +113,16 @@ def test_a_ranking_has_different_candidates_with_the_best_first(name, rng):
     assert (np.sort(arms) == np.sort(candidates)).all()
     assert (arms[::2, :3] == [19, 18, 17]).all(1).mean() > 0.7
     assert (arms[1::2, 2:] == -1).all()
-    assert chances is None or chances.sum(-1) == pytest.approx(1.0 * (arms >= 0))
+    assert chances is None or ((chances > 0) == (arms >= 0)).all()
+    assert chances is None or chances[::2, -1] == pytest.approx(1)
+
+
+def test_a_ranking_among_many_has_the_best_in_order_and_breaks_ties_at_random(rng):
+    evidence = clicks([1e6] * 1000, [1e5] * 997 + [5e5, 9e5, 7e5])
+    arms = choose_each(UCB1, evidence, everyone(evidence, 200), rng, k=5, step=0).arms
+    assert (arms[:, :3] == [998, 999, 997]).all()
+    assert (arms[:, 3] != arms[:, 4]).all()
+    assert len(np.unique(arms[:, 3:])) > 250
 
 
 @pytest.mark.parametrize("name", ["thompson", "epsilon-greedy"])
@@ -123,8 +132,24 @@ def test_propensities_match_the_observed_shares(name, shares, rng):
     arms, chances = choose(rules, evidence, 20_000, rng)
     assert tally(arms, 4) / 20_000 == pytest.approx(chances, abs=0.01)
     arms, by_slot = choose_each(rules, evidence, everyone(evidence, 8000), rng, k=2)
-    assert by_slot[0, 0] == pytest.approx(chances, abs=1e-5)
-    assert tally(arms.T, 4) / 8000 == pytest.approx(by_slot.mean(0), abs=0.02)
+    assert by_slot[:64, 0] == pytest.approx(chances[arms[:64, 0]], abs=1e-5)
+    # Without pending pulls the chances stay the same, so each whole ranking has one chance.
+    arms, by_slot = choose_each(rules, evidence, everyone(evidence, 8000), rng, k=2, step=0)
+    _, first, times = np.unique(arms, axis=0, return_index=True, return_counts=True)
+    assert times / 8000 == pytest.approx(by_slot[first].prod(-1), abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["thompson", "epsilon-greedy"])
+def test_propensities_hold_deep_in_a_ranking(name, rng):
+    rules, evidence = Rules(parse_policy(name)), clicks([1000] * 20, np.arange(20) + 20)
+    arms, chances = choose_each(rules, evidence, everyone(evidence, 4000), rng, k=19)
+    # In the last slot two arms are left. The one with the larger chance must be drawn that often.
+    assert (chances[:, -1] > 0.5 + 1e-9).mean() == pytest.approx(
+        (np.maximum(chances[:, -1], 1 - chances[:, -1]) * (abs(chances[:, -1] - 0.5) > 1e-9)).mean(), abs=0.03
+    )
+    # An arm's inverse propensity averages the number of arms that were left to draw from.
+    assert (1 / chances[:, 16:]).mean(0) == pytest.approx([4, 3, 2], rel=0.1)
+    assert all(len(set(ranking)) == 19 for ranking in arms.tolist())
 
 
 @either_way

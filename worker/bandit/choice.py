@@ -14,6 +14,7 @@ from worker.bandit.shares import bound_chances, chances_by_rank
 
 _BLOCK = 256  # selections planned from one table of indexes
 _TURN = 64  # requests chosen for at once
+_WIDE = 256  # candidates, past which a ranking does not sort them all
 _FRESH_SLOTS = 16  # slots of a ranking for which a random policy works out its chances anew
 
 
@@ -67,7 +68,7 @@ def choose_each(
 
     The evidence is (K,). `candidates` is (R, C): distinct positions in the evidence, at least one a row,
     padded with -1. `arms` is (R, k): positions in the evidence, and -1 once a row's candidates run out.
-    `probabilities` is (R, k, C), in the order of `candidates`; a slot's are given the slots before it.
+    `probabilities` is (R, k): the chance of each slot's arm, given the slots before it.
     """
     policy = rules.policy
     if len(candidates) > _TURN:
@@ -85,7 +86,12 @@ def choose_each(
         columns = _rank_by_index(rules, policy, evidence.take(candidates), allowed, k, rng, step)
         return Choices(candidates[rows, columns], None)
     columns, chances = _rank_at_random(rules, policy, evidence.take(candidates), allowed, k, rng)
-    return Choices(np.where(chances.any(-1), candidates[rows, columns], -1), chances)
+    return Choices(np.where(chances > 0, candidates[rows, columns], -1), chances)
+
+
+def work(rules: Rules, candidates: int, k: int) -> int:
+    """What one request costs `choose_each`, as the number of times that a candidate is scored."""
+    return candidates * (min(k, _FRESH_SLOTS) if k > 1 and isinstance(rules.policy, RandomPolicy) else 1)
 
 
 def upper_bounds(policy: Policy, evidence: Evidence, reward_range: RewardRange = (0, 1)) -> Floats:
@@ -168,6 +174,8 @@ def _rank_by_index(
         return np.asarray(
             np.where(index == index.max(-1, keepdims=True), luck, -1.0).argmax(-1, keepdims=True)
         )
+    if width > _WIDE and not rules.bounded:
+        return _largest(index, luck, k)
     order = np.lexsort((luck, -index))
     if not rules.bounded:
         return order[:, :k]
@@ -176,18 +184,41 @@ def _rank_by_index(
     return np.take_along_axis(order, np.where(slots == 0, first, slots - (slots <= first)), -1)
 
 
+def _largest(index: Floats, luck: Floats, k: int) -> Ints:
+    """The columns of each row's `k` largest indexes, in order. Of equal ones, less `luck` comes first."""
+    least = np.partition(index, -k, -1)[:, -k, None]
+    claim = np.where(index == least, luck, np.where(index > least, luck - 1, luck + 1))
+    top = claim.argpartition(k - 1, -1)[:, :k]
+    order = np.lexsort((np.take_along_axis(luck, top, -1), -np.take_along_axis(index, top, -1)))
+    return np.take_along_axis(top, order, -1)
+
+
 def _rank_at_random(
     rules: Rules, policy: RandomPolicy, evidence: Evidence, allowed: Bools, k: int, rng: Generator
 ) -> tuple[Ints, Floats]:
     rows = np.arange(len(allowed))
-    columns, chances = np.empty((len(rows), k), np.intp), np.empty((len(rows), k, allowed.shape[1]))
-    chances[:, 0] = weights = _chances(rules, policy, evidence, allowed)
+    columns, chances = np.empty((len(rows), k), np.intp), np.empty((len(rows), k))
+    weights = _chances(rules, policy, evidence, allowed)
     columns[:, :1] = sample(weights, 1, rng)
-    for slot in range(1, k):
+    chances[:, 0] = weights[rows, columns[:, 0]]
+    for slot in range(1, min(k, _FRESH_SLOTS)):
         allowed[rows, columns[:, slot - 1]] = False
-        if slot < _FRESH_SLOTS:
-            weights = policy.chances(evidence, allowed | ~allowed.any(-1, keepdims=True))
-        weights = (weights + 1e-100) * allowed
-        chances[:, slot] = weights / (weights.sum(-1, keepdims=True) + 1e-300)
+        weights = (policy.chances(evidence, allowed | ~allowed.any(-1, keepdims=True)) + 1e-100) * allowed
         columns[:, slot : slot + 1] = sample(weights, 1, rng)
+        chances[:, slot] = weights[rows, columns[:, slot]] / (weights.sum(-1) + 1e-300)
+    if k > _FRESH_SLOTS:
+        weights[rows, columns[:, _FRESH_SLOTS - 1]] = 0
+        columns[:, _FRESH_SLOTS:], chances[:, _FRESH_SLOTS:] = _draw_in_turn(weights, k - _FRESH_SLOTS, rng)
     return columns, chances
+
+
+def _draw_in_turn(weights: Floats, count: int, rng: Generator) -> tuple[Ints, Floats]:
+    """`count` draws from each row without replacement, and each one's chance given those before it.
+
+    Sorting exponential waiting times, at rates equal to the weights, makes all the draws at once.
+    """
+    never = np.full(weights.shape, np.inf)
+    order = np.divide(rng.exponential(size=weights.shape), weights, out=never, where=weights > 0).argsort(-1)
+    drawn = np.take_along_axis(weights, order, -1)
+    left = drawn[:, ::-1].cumsum(-1)[:, ::-1]
+    return order[:, :count], drawn[:, :count] / (left[:, :count] + 1e-300)

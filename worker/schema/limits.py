@@ -15,6 +15,16 @@ EVENT_COUNT = 10**12
 REWARD_SIZE = 1e12
 DEAD_LETTER_BYTES = 64 << 10
 
+# Of one HTTP connection.
+HEADER_BYTES = 64 << 10
+HEADERS = 100
+REQUEST_SECONDS = 30
+PIPELINED_REQUESTS = 128
+# Of one HTTP process.
+CONNECTIONS = 10_000
+HELD_BYTES = 64 << 20
+QUEUED_BYTES = 32 << 20
+
 # A name written as a JSON integer equals its decimal string.
 Name = Annotated[str, Meta(min_length=1, max_length=NAME_BYTES)] | int
 # Where a name is optional, an empty one is none.

@@ -60,8 +60,10 @@ STATUSES = {
     "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
+    "timeout": 408,
     "no_candidates": 409,
     "too_large": 413,
+    "headers_too_large": 431,
     "unavailable": 503,
 }
 

@@ -63,16 +63,22 @@ class Desk:
         self._fresh: Floats = np.zeros(0)
         self._unflushed: Counter[str] = Counter()
         self._flushed: Counter[str] = Counter()
+        self._seen: dict[str, list[float]] = {}  # the unflushed arms' rows of a view that was dropped
 
     def tidy(self, is_read_back: bool) -> None:
         """After each refresh. `is_read_back`: the snapshot now shows all that was flushed."""
         if is_read_back:
             self._flushed.clear()
-        if self._view and abs(self._office.clock() - self._view.made_at) > KEEP_SECONDS:
-            self.outdate()
+        if not self._view or abs(self._office.clock() - self._view.made_at) > KEEP_SECONDS:
+            self.drop_view()
             if not self._unflushed and not self._flushed:
-                self._view, self._fresh = None, self._fresh[:0].copy()
                 self._office.busy.discard(self)
+
+    def drop_view(self) -> None:
+        """Frees all that grows with the number of arms. The next choice makes a new view."""
+        self.outdate()
+        self._seen = {arm: self._seen_of(arm) for arm in self._unflushed}
+        self._view, self._fresh = None, np.zeros(0)
 
     def outdate(self) -> None:
         """The snapshot has changed: what was drawn ahead is void."""
@@ -100,9 +106,7 @@ class Desk:
         rules = _UNIFORM if is_held_out else self.experiment.rules
         arms, chances = choose_each(rules, evidence, candidates, self._rng, k, self._step)
         np.add.at(self._fresh, arms.ravel(), 1.0)
-        if chances is not None:
-            chances = (chances * (candidates[:, None] == arms[..., None])).sum(-1).ravel()
-        return _picks(names, arms.ravel(), chances)
+        return _picks(names, arms.ravel(), chances if chances is None else chances.ravel())
 
     def _look(self) -> tuple[list[str], Evidence]:
         """The evidence, with every selection so far among its pending pulls."""
@@ -149,13 +153,16 @@ class Desk:
     def take_unflushed(self) -> list[Selected]:
         """They count as pending here until the snapshot shows them."""
         self._gather()
-        if not self._view or not self._unflushed:
-            return []
-        selected, arms, seen = [], self.experiment.tally.arms, self._view.seen
-        for arm, selections in self._unflushed.items():
-            is_seen = self._view.names is arms.listed and arms.get(arm, len(seen)) < len(seen)
-            numbers = seen[arms[arm]].tolist() if is_seen else (-1.0, 0.0, 0.0)
-            selected.append(Selected(self.experiment.name, self.segment, arm, selections, *numbers))
+        selected = [
+            Selected(self.experiment.name, self.segment, arm, selections, *self._seen_of(arm))
+            for arm, selections in self._unflushed.items()
+        ]
         self._flushed += self._unflushed
-        self._unflushed = Counter()
+        self._unflushed, self._seen = Counter(), {}
         return selected
+
+    def _seen_of(self, arm: str) -> list[float]:
+        view, arms = self._view, self.experiment.tally.arms
+        if view and view.names is arms.listed and arms.get(arm, len(view.seen)) < len(view.seen):
+            return list(view.seen[arms[arm]].tolist())
+        return self._seen.get(arm, [-1.0, 0.0, 0.0])

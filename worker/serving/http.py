@@ -11,7 +11,8 @@ from worker.schema.requests import STATUSES, Failure, RankRequest, RefusalError,
 from worker.serving import page
 from worker.serving.access import Access
 from worker.serving.api import JSON, Api, Response, not_ready
-from worker.serving.selector import Reply, Selector
+from worker.serving.calls import Calls
+from worker.serving.selector import Selector
 from worker.settings import Settings
 from worker.telemetry.board import Slot
 
@@ -19,53 +20,23 @@ _READERS: dict[bytes, RequestReader[Any]] = {
     b"/v1/select": RequestReader(Request),
     b"/v1/rank": RequestReader(RankRequest),
 }
-_ENOUGH = 48
+_SMALL_BODY_BYTES = 64 << 10  # decoded in well under a millisecond, or a few if it is malformed
 _encode = msgspec.json.Encoder().encode
 
 
-class _Turn:
-    """Gathers requests while each turn of the event loop brings more: numpy's cost is mostly fixed."""
-
-    def __init__(self, selector: Selector) -> None:
-        self._selector = selector
-        self._loop = asyncio.get_running_loop()
-        self._requests: list[Request] = []
-        self._futures: list[asyncio.Future[Reply]] = []
-
-    def answer(self, request: Request) -> asyncio.Future[Reply]:
-        if not self._requests:
-            self._loop.call_soon(self._gather, 0)
-        self._requests.append(request)
-        self._futures.append(future := self._loop.create_future())
-        return future
-
-    def _gather(self, before: int) -> None:
-        if before < len(self._requests) < _ENOUGH:
-            self._loop.call_soon(self._gather, len(self._requests))
-        else:
-            self._answer_all()
-
-    def _answer_all(self) -> None:
-        requests, futures, self._requests, self._futures = self._requests, self._futures, [], []
-        try:
-            for future, reply in zip(futures, self._selector.answer(requests), strict=True):
-                if not future.done():
-                    future.set_result(reply)
-        except Exception as error:  # a fault must fail these requests, not hang them
-            for future in futures:
-                if not future.done():
-                    future.set_exception(error)
+class _HungUpError(Exception):
+    """The connection ended before the body did. What came of the body must not be acted on."""
 
 
 class App:
     def __init__(self, settings: Settings, slot: Slot, api: Api) -> None:
         self._access, self._slot, self._api = Access(settings), slot, api
         self._readers = _READERS if "select" in settings.roles else {}
-        self._selecting: tuple[Selector, _Turn] | None = None
+        self._calls: Calls | None = None
         self.latencies: list[float] = []
 
     def load(self, selector: Selector) -> None:
-        self._selecting = selector, _Turn(selector)
+        self._calls = Calls(selector)
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         began, status, headers = perf_counter(), 200, JSON
@@ -74,31 +45,34 @@ class App:
                 self._access.check(dict(scope["headers"]))
                 message = await receive()
                 body = message.get("body", b"")
-                if message.get("more_body") or len(body) > BODY_BYTES:
+                if message.get("more_body", True) or len(body) > BODY_BYTES:
                     body = await _rest_of_body(body, message, receive)
-                if not self._selecting:
+                if not (calls := self._calls):
                     raise not_ready()
-                selector, turn = self._selecting
-                asked = reader.read(body)
-                if isinstance(asked, list):
-                    replies = selector.answer(asked)
-                    self._slot.count_failures(replies)
-                    body = _encode(replies)
+                if body[:1] == b"{" and len(body) <= _SMALL_BODY_BYTES:
+                    body = await _answer_one(calls, reader.read(body))
                 else:
-                    reply = (
-                        await turn.answer(asked) if asked.arms or asked.k else selector.answer((asked,))[0]
-                    )
-                    if type(reply) is Failure:
-                        raise RefusalError(reply.error.code, reply.error.message)
-                    body = _encode(reply)
+                    body = await self._answer_any(calls, reader, body)
                 self.latencies.append(perf_counter() - began)
             else:
                 status, body, headers = await self._other(scope, receive)
         except RefusalError as error:
             status, body, headers = self._refusal(scope, error.failure)
+        except _HungUpError:
+            return
         length = (b"content-length", b"%d" % len(body))
         await send({"type": "http.response.start", "status": status, "headers": (*headers, length)})
         await send({"type": "http.response.body", "body": body})
+
+    async def _answer_any(self, calls: Calls, reader: RequestReader[Any], body: bytes) -> bytes:
+        async with calls.admit(body):
+            is_small = len(body) <= _SMALL_BODY_BYTES
+            asked = reader.read(body) if is_small else await asyncio.to_thread(reader.read, body)
+            if not isinstance(asked, list):
+                return await _answer_one(calls, asked)
+            replies = await calls.answer_all(asked)
+            self._slot.count_failures(replies)
+            return _encode(replies)
 
     async def _other(self, scope: dict[str, Any], receive: Any) -> Response:
         path, method = scope["raw_path"], "GET" if scope["method"] == "HEAD" else scope["method"]
@@ -131,12 +105,24 @@ class App:
         )
 
 
+async def _answer_one(calls: Calls, request: Any) -> bytes:
+    if request.arms or request.k:
+        reply = await calls.answer_with_others(request)
+    else:
+        (reply,) = calls.selector.answer_slice((request,))
+    if type(reply) is Failure:
+        raise RefusalError(reply.error.code, reply.error.message)
+    return _encode(reply)
+
+
 async def _rest_of_body(body: bytes, message: dict[str, Any], receive: Any) -> bytes:
     parts, size = [body], len(body)
     while size <= BODY_BYTES and message.get("more_body"):
         message = await receive()
         parts.append(message.get("body", b""))
         size += len(parts[-1])
+    if message["type"] == "http.disconnect":
+        raise _HungUpError
     if size > BODY_BYTES:
         raise RefusalError("too_large", f"the body is over the limit of {BODY_BYTES} bytes (1 MiB)")
     return b"".join(parts)

@@ -43,7 +43,11 @@ def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
             stale = [part for part in snapshot.parts if changes != known or part.is_overdue]
             known = changes
             await snapshot.freshen(stale, _PATIENCE_SECONDS)
-            return selector.answer(requests)
+            replies: list[Reply] = []
+            while len(replies) < len(requests):
+                replies += selector.answer_slice(requests[len(replies) :])
+                await asyncio.sleep(0)  # the snapshot is kept fresh meanwhile
+            return replies
 
         def session() -> None:
             _respond(

@@ -1,7 +1,7 @@
 """From requests to answers."""
 
 import os
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from worker.bandit.choice import work
 from worker.schema import limits
 from worker.schema.requests import HOLDOUT, Answer, Failure, RefusalError, Request
 from worker.serving.desk import Desk
@@ -18,8 +19,11 @@ from worker.serving.snapshot import Snapshot
 Reply = Answer | list[Answer] | Failure
 # A request that waits for its arm: its index, its candidates, its decision id and its segment.
 _Row = tuple[int, Sequence[int], str, str | None]
-_CANDIDATES_AT_ONCE = 100_000
 _REMEMBERED = 50_000
+# Work is counted in candidates scored, each about a tenth of a microsecond. A slice is a few milliseconds.
+_WORK_A_SLICE, _WORK_AN_ANSWER, _WORK_A_DESK = 30_000, 16, 1_000
+# A desk's view takes about 100 bytes for each arm of its experiment.
+_ARMS_IN_VIEWS = 600_000
 
 
 class Selector:
@@ -28,12 +32,22 @@ class Selector:
         self._ids = chain.from_iterable(iter(lambda: os.urandom(16 * 256).hex(" ", 16).split(), None))
         # By experiment and segment as requests write them: the desk, and the segment as text.
         self._desks: dict[tuple[Any, Any], tuple[Desk, str | None]] = {}
+        # The desks that may hold a view, with its arms. The one that chose longest ago is first.
+        self._views: OrderedDict[Desk, int] = OrderedDict()
+        self._arms_in_views = 0
 
-    def answer(self, requests: Sequence[Request | Failure]) -> list[Reply]:
-        """Most are answered from choices drawn ahead. The others are chosen for together, by desk."""
+    def answer_slice(self, requests: Sequence[Request | Failure]) -> list[Reply]:
+        """Answers the first requests: at least one, and as many as a few milliseconds allow.
+
+        Most are answered from choices drawn ahead. The others are chosen for together, by desk.
+        """
         replies: list[Any] = []
-        waiting: dict[tuple[Desk, int, bool], list[_Row]] = defaultdict(list)
+        waiting: dict[tuple[Desk, int, bool, int], list[_Row]] = defaultdict(list)
+        allowance = _WORK_A_SLICE
         for request in requests:
+            if allowance <= 0:
+                break
+            allowance -= _WORK_AN_ANSWER
             if isinstance(request, Failure):
                 replies.append(request)
                 continue
@@ -49,27 +63,40 @@ class Selector:
                     bool(experiment.holdout) and _lot(experiment, user or decision_id) < experiment.holdout
                 )
                 if request.arms or request.k or is_held_out:
+                    k = request.k
+                    allowance -= len(request.arms or ()) + k * _WORK_AN_ANSWER  # a refusal costs too
                     candidates = self._candidates(experiment, request, decision_id)
-                    waiting[desk, request.k, is_held_out].append(
-                        (len(replies), candidates, decision_id, segment)
-                    )
+                    # Rows are padded to the widest of their group, so only like widths go together.
+                    rows = waiting[desk, k, is_held_out, (len(candidates) >> 5).bit_length()]
+                    allowance -= work(experiment.rules, len(candidates), k) + (0 if rows else _work_of(desk))
+                    rows.append((len(replies), candidates, decision_id, segment))
                     replies.append(None)
                     continue
                 if not desk.block:
                     self._candidates(experiment, request, decision_id)
+                    self._make_room_for_view(desk)
                     desk.refill()
+                    allowance -= _work_of(desk) + len(desk.block) * min(len(experiment.candidates), 256) // 4
                 arm, propensity = desk.block.pop()
                 replies.append(Answer(experiment.name, decision_id, arm, segment, None, propensity))
             except RefusalError as error:
                 replies.append(error.failure)
             except limits.LimitError as error:
                 replies.append(RefusalError("limit_exceeded", str(error)).failure)
-        for (desk, k, is_held_out), rows in waiting.items():
-            width = max([len(row[1]) for row in rows])
-            size = max(_CANDIDATES_AT_ONCE // (width * (k or 1)), 1)
-            for start in range(0, len(rows), size):
-                _choose(desk, k, is_held_out, width, rows[start : start + size], replies)
+        for (desk, k, is_held_out, _), rows in waiting.items():
+            self._make_room_for_view(desk)
+            _choose(desk, k, is_held_out, rows, replies)
         return replies
+
+    def _make_room_for_view(self, desk: Desk) -> None:
+        """Thousands of arms in each of a thousand segments would otherwise take a gigabyte."""
+        arms = len(desk.experiment.tally.arms)
+        self._arms_in_views += arms - self._views.pop(desk, 0)
+        while self._arms_in_views > _ARMS_IN_VIEWS and self._views:
+            oldest, freed = self._views.popitem(last=False)
+            oldest.drop_view()
+            self._arms_in_views -= freed
+        self._views[desk] = arms
 
     def _find_desk(self, request: Request) -> tuple[Desk, str | None]:
         name = limits.checked_name(request.experiment, "experiment")
@@ -114,6 +141,11 @@ class Selector:
         return candidates
 
 
+def _work_of(desk: Desk) -> int:
+    """What it costs a desk to begin choosing, if it has to make its view anew."""
+    return _WORK_A_DESK + len(desk.experiment.tally.arms)
+
+
 def _undeclared(name: str) -> RefusalError:
     return RefusalError("not_found", f"the `experiment` {name!r} is not declared: declare it, or give `arms`")
 
@@ -123,7 +155,8 @@ def _lot(experiment: Experiment, who: str) -> float:
     return xxh3_64_intdigest(f"{experiment.name}\n{who}".encode()) / 2**64
 
 
-def _choose(desk: Desk, k: int, is_held_out: bool, width: int, rows: list[_Row], replies: list[Any]) -> None:
+def _choose(desk: Desk, k: int, is_held_out: bool, rows: list[_Row], replies: list[Any]) -> None:
+    width = max([len(row[1]) for row in rows])
     flat: list[int] = []
     padding = [-1] * width
     for row in rows:

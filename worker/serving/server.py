@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import structlog
@@ -12,9 +13,10 @@ import uvicorn
 from worker.schema.definitions import Definition
 from worker.serving import monitor
 from worker.serving.api import Api
+from worker.serving.connections import Connections
 from worker.serving.http import App
 from worker.serving.lifetime import first_snapshot, run_loop, until_stopped
-from worker.serving.protocol import OneWriteProtocol
+from worker.serving.protocol import HttpProtocol
 from worker.serving.selector import Selector
 from worker.settings import Settings
 from worker.telemetry.board import Slot
@@ -55,7 +57,10 @@ def run(
     async def serve() -> None:
         api = Api(slot, is_ready)
         app = App(settings, slot, api)
-        server = _Server(uvicorn.Config(app, http=OneWriteProtocol, **UVICORN))
+        connections = Connections()
+        protocol: Any = partial(HttpProtocol, connections, slot)
+        server = _Server(uvicorn.Config(app, http=protocol, **UVICORN))
+        expiring = asyncio.create_task(connections.expire_forever())
         listening = asyncio.create_task(server.serve([listener]))
         snapshot = await first_snapshot(settings, slot, stop, first)
         if snapshot:
@@ -73,6 +78,7 @@ def run(
             await until_stopped(snapshot, stop, "select" in settings.roles, chore)
         server.should_exit = True
         await listening
+        expiring.cancel()
         if snapshot:
             await snapshot.freshen()  # flushes the last selections
 
