@@ -54,7 +54,9 @@ def command(settings: Settings, newest: int) -> None:
     decoder, refused, rewards = Decoder(settings), 0, []
     for topic in settings.event_topics:
         pieces = (
-            piece for polled in kafka.read_to_end(settings, [topic], newest) for piece in unpack(polled)
+            piece
+            for polled in kafka.read_to_end(settings, [topic], newest, raw=True)
+            for piece in unpack(polled)
         )
         batches = (decoder.decode(split(piece)) for piece in pieces)
         lines = [line for batch in batches for line in _lines(decoder, batch, newest)]

@@ -14,6 +14,7 @@ from worker.schema.limits import DEAD_LETTER_BYTES
 from worker.settings import Settings
 
 log = structlog.get_logger()
+_LETTERS_IN_FLIGHT = 5000  # the producer's own buffer has no bound
 
 
 class Letter(NamedTuple):
@@ -41,7 +42,8 @@ class DeadLetters:
         for (row, problem), (partition, place) in zip(
             refusals.items(), places(batch, list(refusals)), strict=True
         ):
-            value, (offset, index) = bytes(batch.values[row]), split_place(place)
+            value, (offset, index) = batch.values[row], split_place(place)
+            size = value.size if isinstance(value, kafka.Unreadable) else len(value)
             headers = {
                 "reason": problem.code,
                 "message": problem.message[:1000],
@@ -51,16 +53,20 @@ class DeadLetters:
                 "index": index,
                 "timestamp": batch.events["time"][row],
                 "topic_id": partition.topic_id,
-            } | ({"truncated_from": len(value)} if len(value) > DEAD_LETTER_BYTES else {})
+            } | ({"truncated_from": size} if size > DEAD_LETTER_BYTES else {})
             encoded = [(name, str(text).encode(errors="replace")) for name, text in headers.items()]
-            sent.append(
-                self._producer.send(topic, value[:DEAD_LETTER_BYTES], partition.key.encode(), encoded)
-            )
-        self._producer.flush()
-        for future in sent:
-            future.get()
+            start = bytes(memoryview(value)[:DEAD_LETTER_BYTES])
+            sent.append(self._producer.send(topic, start, partition.key.encode(), encoded))
+            if len(sent) == _LETTERS_IN_FLIGHT:
+                self._wait_for(sent)
+        self._wait_for(sent)
         reasons = Counter(problem.code for problem in refusals.values())
         log.warning("Events went to the dead letters", topic=topic, **reasons)
+
+    def _wait_for(self, sent: list[Any]) -> None:
+        self._producer.flush()
+        while sent:
+            sent.pop().get()
 
 
 def read_letters(settings: Settings) -> Iterator[list[Letter]]:

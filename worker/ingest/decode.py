@@ -1,6 +1,7 @@
 """From Kafka records to a batch of events. Work is done by column, and names are checked once a batch."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from worker.bandit.evidence import Ints
 from worker.ingest.records import Records
+from worker.kafka import Unreadable
 from worker.schema import limits
 from worker.schema.batch import (
     BAD,
@@ -26,6 +28,9 @@ from worker.schema.requests import HOLDOUT, Problem
 from worker.schema.timestamps import record_times
 from worker.settings import Settings
 
+_LONG_BYTES = 1 << 20
+_NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
 
 def split(records: Records) -> Batch:
     """A batch whose events have their place, time and bytes, and are not yet decoded."""
@@ -33,8 +38,9 @@ def split(records: Records) -> Batch:
     events["partition"], events["place"] = records.partition, records.offsets << INDEX_BITS
     events["time"] = record_times(records.times)
     batch = Batch(list(records.ends), events, values, [Cell()], {})
-    if all(value and value[0] == 123 and len(value) <= limits.RECORD_BYTES for value in values):  # "{"
-        return batch
+    longest = limits.RECORD_BYTES
+    if all(type(value) is bytes and value and value[0] == 123 and len(value) <= longest for value in values):
+        return batch  # each starts with "{"
     batch.values, firsts = [], []
     for value in values:
         firsts.append(len(batch.values))
@@ -49,19 +55,44 @@ def split(records: Records) -> Batch:
 
 
 def _elements(value: bytes) -> list[Any] | Problem:
+    if isinstance(value, Unreadable):
+        return value.problem
     if len(value) > limits.RECORD_BYTES:
         return Problem("too_large", f"the record has {len(value)} bytes; the limit is {limits.RECORD_BYTES}")
     if not (value := strip(value)):
         return Problem("empty", "the record has no value")
+    if not value.startswith(b"["):
+        return [value]
     try:
-        elements = split_array(value) if value.startswith(b"[") else [value]
+        elements = split_array(value) if len(value) <= _LONG_BYTES else _split_long(value)
     except ValueError as error:
         return Problem("invalid_json", str(error))
     if len(elements) > limits.EVENTS_PER_RECORD:
-        return Problem(
-            "too_large", f"{len(elements)} events in one record; the limit is {limits.EVENTS_PER_RECORD}"
-        )
+        return Problem("too_large", f"the record is over the limit of {limits.EVENTS_PER_RECORD} events")
     return elements
+
+
+def _split_long(array: bytes) -> list[bytes]:
+    """Like `split_array`, but it stops past the limit on events, and builds nothing of what they hold.
+
+    A parser can take forty times an array's size in memory. This only looks for the array's own commas.
+    """
+    unescaped = np.frombuffer(array.replace(b"\\\\", b"  ").replace(b'\\"', b"  "), np.uint8)
+    cuts, depth, in_string = [0], 0, False
+    for start in range(0, len(array), _LONG_BYTES):
+        chunk = unescaped[start : start + _LONG_BYTES]
+        quoted = np.logical_xor.accumulate(chunk == ord('"')) ^ in_string
+        depths = depth + np.cumsum(_NESTING[chunk] * ~quoted, dtype=np.int32)
+        cuts += (start + np.flatnonzero((chunk == ord(",")) & (depths == 1) & ~quoted)).tolist()
+        depth, in_string = depths[-1], quoted[-1]
+        if len(cuts) > limits.EVENTS_PER_RECORD:
+            break
+    else:
+        if depth or in_string or not array.endswith(b"]"):
+            raise ValueError("JSON is malformed: the array is not closed")
+    bounds = pairwise([*cuts[: limits.EVENTS_PER_RECORD + 1], len(array) - 1])
+    elements = [strip(array[start + 1 : end]) for start, end in bounds]
+    return [] if elements == [b""] else elements
 
 
 class _Cells(dict[Any, int]):

@@ -1,107 +1,113 @@
-"""Kafka records in columns.
+"""Kafka records in columns, a piece of bounded size at a time.
 
-kafka-python builds two objects for each record, which is a third or more of ingest's CPU. So it is
-made to hand over each record batch whole, once it has checked its checksum and its transaction, and the
-three fields that ingest needs are read from many batches at once.
+An object for each record would be a third or more of ingest's CPU. So the consumer hands over raw batches,
+and the three fields that ingest needs are read from many batches at once.
 """
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from kafka.record.default_records import DefaultRecord
-from kafka.record.util import decode_varint
 from numpy.typing import NDArray
 
-from worker.bandit.evidence import Ints
-from worker.kafka.batches import Batch
+from worker.bandit.evidence import Bools, Ints
+from worker.kafka.batches import RawBatch, Record, Span
 from worker.schema.batch import Partition
+from worker.schema.limits import KEY_AND_HEADER_BYTES
 
-_PIECE_BYTES = 4 << 20  # in hand at a time, however well a fetch was compressed
-_Columns = tuple[Ints, Ints, Ints, list[bytes]]  # how many records each stands for; offsets, times, values
-_head = attrgetter("records_count", "base_offset", "first_timestamp", "max_timestamp", "timestamp_type")
+# A piece holds at most this much, and one record more, however well its batches were compressed.
+_PIECE_BYTES, _PIECE_EVENTS = 4 << 20, 100_000
+_LONGEST_VARINT = 10
+# How many records each part has; their offsets, times and values; and which values may be arrays.
+_Columns = tuple[Ints, Ints, Ints, list[bytes], Bools]
+_head = attrgetter("base_offset", "last_offset_delta", "first_timestamp", "max_timestamp", "timestamp_type")
 
 
 class Records(NamedTuple):
-    """Each partition's records are together. A batch comes whole, so some may have been read before."""
+    """Each partition's records are together."""
 
     ends: dict[Partition, int]  # the offset that follows each partition's records
     partition: Ints  # position in `ends`
     offsets: Ints
     times: Ints  # milliseconds
-    values: list[bytes]  # a null is empty
+    values: list[bytes]  # a null is empty; that of a record which cannot be read is a `kafka.Unreadable`
 
 
-class Whole(Batch):
-    """Passes for a batch of one record, whose value is the batch. Only `unpack` can read that."""
+def unpack(polled: dict[Partition, list[RawBatch]]) -> Iterator[Records]:
+    """Decompresses no more than the next piece needs. A piece may end inside a batch."""
+    partitions = list(polled)
 
-    __slots__ = ()
-
-    def __iter__(self) -> Iterator[Any]:
-        yield DefaultRecord(self.size_in_bytes, self.last_offset, 0, 0, None, self, [])
-
-    def __len__(self) -> int:
-        return 1
-
-    def open(self) -> memoryview:
-        """Its records end to end, decompressed. It does not keep them."""
-        self._maybe_uncompress()
-        data = memoryview(self._buffer)[self._pos :]
-        del self._buffer
-        return data
-
-
-def unpack(polled: dict[Partition, list[Any]]) -> Iterator[Records]:
-    """In pieces. It also takes ordinary records, which is how those of a format before Kafka 0.11 come."""
-
-    def opened() -> Iterator[tuple[tuple[bool, int], Partition, Any, Any]]:
+    def opened() -> Iterator[tuple[tuple[bool, int], int, Any]]:
         size = 0
-        for partition, some in polled.items():
-            for record in some:
-                is_whole = type(record.value) is Whole
-                data = record.value.open() if is_whole else record.value or b""
-                yield (is_whole, size // _PIECE_BYTES), partition, record, data
-                size += len(data)
+        for number, batches in enumerate(polled.values()):
+            for batch in batches:
+                for part in batch.parts():
+                    yield (type(part) is Span, size // _PIECE_BYTES), number, part
+                    size += part.size
 
-    for (is_whole, _), piece in groupby(opened(), key=lambda each: each[0]):
-        _, partitions, records, data = zip(*piece, strict=True)
-        ends = {partition: record.offset + 1 for partition, record in zip(partitions, records, strict=True)}
-        numbers = {partition: number for number, partition in enumerate(ends)}
-        sizes, offsets, times, values = (_of_batches if is_whole else _of_records)(records, data)
-        yield Records(ends, np.repeat([numbers[each] for each in partitions], sizes), offsets, times, values)
-
-
-def _of_records(records: Any, values: Any) -> _Columns:
-    offsets, times = np.array([(record.offset, record.timestamp or 0) for record in records], np.intp).T
-    return np.ones(len(records), np.intp), offsets, times, list(values)
+    for (are_spans, _), piece in groupby(opened(), key=lambda each: each[0]):
+        _, numbers, parts = zip(*piece, strict=True)
+        sizes, offsets, times, values, are_arrays = _of_spans(parts) if are_spans else _of_records(parts)
+        owners = np.repeat(numbers, sizes)
+        for start, end in pairwise(_cuts(values, are_arrays)):
+            used, firsts = np.unique(owners[start:end], return_index=True)
+            own = used.searchsorted(owners[start:end])
+            lasts = np.maximum.reduceat(offsets[start:end], firsts).tolist()
+            ends = {partitions[number]: last + 1 for number, last in zip(used.tolist(), lasts, strict=True)}
+            yield Records(ends, own, offsets[start:end], times[start:end], values[start:end])
 
 
-def _of_batches(records: Any, opened: Any) -> _Columns:
-    """A record is its length, a byte of attributes, the deltas of time and offset, key, value and headers."""
-    data = b"".join(opened)
-    starts, at, end = [], 0, len(data)
-    while at < end:
-        length, at = decode_varint(data, at)
-        starts.append(at + 1)
-        at += length
-    raw, cursors = np.frombuffer(data, np.uint8), np.array(starts, np.intp)
-    times, offsets, key_sizes = (_varints(raw, cursors) for _ in range(3))
-    cursors += key_sizes.clip(0)
-    value_sizes = _varints(raw, cursors).clip(0)
-    values = [data[a:b] for a, b in zip(cursors.tolist(), (cursors + value_sizes).tolist(), strict=True)]
+def _cuts(values: list[bytes], are_arrays: Bools) -> list[int]:
+    """Where to cut the values so that no piece has too many events. An array has a comma between each two."""
+    most, rows = np.ones(len(values), np.intp), np.flatnonzero(are_arrays)
+    most[rows] = [1 + values[row].count(b",") for row in rows.tolist()]
+    if most.sum() <= _PIECE_EVENTS:
+        return [0, len(values)]
+    pieces = (np.cumsum(most) - most) // _PIECE_EVENTS
+    return [*np.unique(pieces, return_index=True)[1].tolist(), len(values)]
 
-    heads = np.array([_head(record.value) for record in records], np.intp)
-    _, base_offset, first_time, append_time, is_appended = np.repeat(heads, heads[:, 0], axis=0).T
-    return heads[:, 0], base_offset + offsets, np.where(is_appended, append_time, first_time + times), values
+
+def _of_records(records: Sequence[Record]) -> _Columns:
+    offsets, times = np.array([(record.offset, record.timestamp) for record in records], np.intp).T
+    values = [b"" if record.value is None else record.value for record in records]
+    return np.ones(len(records), np.intp), offsets, times, values, np.ones(len(records), bool)
+
+
+def _of_spans(spans: Sequence[Span]) -> _Columns:
+    """What `RawBatch.parse` does for one record, done for all at once."""
+    data = b"".join([span.data for span in spans])
+    heads = np.array([(len(span.starts), span.size, *_head(span.batch.fetched)) for span in spans], np.intp)
+    counts, span_ends = heads[:, 0], heads[:, 1].cumsum()
+    starts = np.fromiter(chain.from_iterable(span.starts for span in spans), np.intp, counts.sum())
+    starts += np.repeat(span_ends - heads[:, 1], counts)
+    base_offset, last_delta, first_time, append_time, is_appended = np.repeat(heads[:, 2:], counts, axis=0).T
+
+    raw, cursors = np.frombuffer(data, np.uint8), starts.copy()
+    lengths = _varints(raw, cursors)
+    ends = cursors + lengths
+    cursors += 1  # the attributes
+    time_deltas, deltas, key_sizes = (_varints(raw, cursors) for _ in range(3))
+    cursors += key_sizes.clip(0, len(data))
+    value_sizes = _varints(raw, cursors).clip(0, len(data))
+    value_ends = cursors + value_sizes
+    values = [data[a:b] for a, b in zip(cursors.tolist(), value_ends.tolist(), strict=True)]
+    offsets, times = base_offset + deltas, np.where(is_appended, append_time, first_time + time_deltas)
+
+    owners = np.repeat(np.arange(len(spans)), counts)
+    is_odd = (value_ends >= ends) | (lengths - value_sizes > KEY_AND_HEADER_BYTES - _LONGEST_VARINT)
+    for row in np.flatnonzero(is_odd | (deltas < 0) | (deltas > last_delta)).tolist():
+        record = spans[owners[row]].batch.parse(data[starts[row] : ends[row]])
+        offsets[row], values[row] = record.offset, b"" if record.value is None else record.value
+    return counts, offsets, times, values, raw.take(cursors, mode="clip") != ord("{")
 
 
 def _varints(raw: NDArray[np.uint8], cursors: Ints) -> Ints:
-    """The zigzag varint at each cursor, which moves past it."""
+    """The zigzag varint at each cursor, which moves past it. In a malformed record it may be anything."""
     found, going, shift = np.zeros(len(cursors), np.uint64), np.arange(len(cursors)), 0
-    while len(going):
-        byte = raw[cursors[going]]
+    while len(going) and shift < 7 * _LONGEST_VARINT:
+        byte = raw.take(cursors[going], mode="clip")
         found[going] |= (byte & 127).astype(np.uint64) << shift
         cursors[going] += 1
         going, shift = going[byte > 127], shift + 7

@@ -8,7 +8,6 @@ from kafka import OffsetAndMetadata
 from kafka.errors import LogTruncationError, OffsetOutOfRangeError
 
 from worker import kafka
-from worker.ingest.records import Whole
 from worker.kafka import RebuildError, address_of
 from worker.schema.batch import Partition
 from worker.settings import Settings
@@ -45,7 +44,7 @@ class Source:
         self._settings, self._topics = settings, topics
         self.partitions = partitions
         self._by_address = {address_of(partition): partition for partition in partitions}
-        self._consumer = kafka.consumer(settings, Whole, group_id=group)
+        self._consumer = kafka.consumer(settings, raw=True, group_id=group)
         stack.callback(kafka.close, self._consumer)
         # Set while the consumer's positions are not Redis's. What it reads meanwhile is thrown away.
         self.adrift = threading.Event()

@@ -1,5 +1,6 @@
 """kafka-python, set up for this job."""
 
+from worker.kafka.batches import Unreadable
 from worker.kafka.clients import TIMEOUT_MS, KafkaError, admin, client_config, close, consumer, producer
 from worker.kafka.sessions import STALL_SECONDS, Membership, RebuildError, keep_running
 from worker.kafka.topics import Topics, address_of, read_to_end
@@ -11,6 +12,7 @@ __all__ = [
     "Membership",
     "RebuildError",
     "Topics",
+    "Unreadable",
     "address_of",
     "admin",
     "client_config",

@@ -11,7 +11,7 @@ from kafka import errors as kafka_errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
 
 from worker.errors import UnavailableError, UserError
-from worker.kafka.batches import Batch, read_batches_as
+from worker.kafka.fetches import take_over_fetches
 from worker.schema.limits import RECORD_BYTES
 from worker.settings import Settings
 
@@ -120,7 +120,8 @@ def producer(settings: Settings, **overrides: Any) -> Any:
     return _client(KafkaProducer, settings, **config | overrides)
 
 
-def consumer(settings: Settings, batches: type[Batch] = Batch, **overrides: Any) -> Any:
+def consumer(settings: Settings, raw: bool = False, **overrides: Any) -> Any:
+    """Its polls give `batches.Record`s or, if `raw`, `batches.RawBatch`es."""
     config = {
         "auto_offset_reset": "none",
         "enable_auto_commit": False,
@@ -135,7 +136,7 @@ def consumer(settings: Settings, batches: type[Batch] = Batch, **overrides: Any)
         "metrics_enabled": False,
     }
     client = _client(KafkaConsumer, settings, **config | overrides)
-    read_batches_as(batches, client)
+    take_over_fetches(client, raw)
     return client
 
 

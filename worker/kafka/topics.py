@@ -93,14 +93,14 @@ class Topics:
 
 
 def read_to_end(
-    settings: Settings, topics: list[str], newest: int | None = None
+    settings: Settings, topics: list[str], newest: int | None = None, raw: bool = False
 ) -> Iterator[dict[Partition, list[Any]]]:
     """What the topics hold now, or each partition's `newest` records, poll by poll. Joins no group."""
     with ExitStack() as stack:
         try:
             cluster = stack.enter_context(closing(Topics(settings)))
             ends = cluster.readable_ends(cluster.partitions(topics))
-            stack.callback(close, reader := consumer(settings, auto_offset_reset="earliest"))
+            stack.callback(close, reader := consumer(settings, raw, auto_offset_reset="earliest"))
             unread = {address_of(partition): partition for partition in ends}
             reader.assign(list(unread))
             for partition, beginning in cluster.beginnings(ends).items():

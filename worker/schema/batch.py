@@ -12,6 +12,7 @@ IMPRESSION, REWARD, OTHER_TYPE, BAD = range(4)
 REASONS = (
     "empty",
     "too_large",
+    "corrupt",
     "invalid_json",
     "invalid_field",
     "missing_field",

@@ -122,9 +122,12 @@ def _struct(tree: dict[str, Any], constants: dict[str, Any]) -> Any:
         if isinstance(below, dict):
             kind = _struct(below, {})
             blanks[_attribute(key)] = kind()
-        else:
-            kind = _TYPES[below] if below else Any
-        fields.append((_attribute(key), kind | None, msgspec.field(default=None, name=key)))
+        elif below:
+            kind = _TYPES[below]
+        # A place that no path names stays raw bytes: decoding it could take forty times its size.
+        fields.append(
+            (_attribute(key), kind | None if below else msgspec.Raw, msgspec.field(default=None, name=key))
+        )
 
     def fill_absent_objects(self: Any) -> None:
         for attribute, blank in blanks.items():

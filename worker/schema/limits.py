@@ -9,7 +9,11 @@ ARMS_PER_REQUEST = 1_000
 ARMS_PER_EXPERIMENT = 10_000
 REQUESTS_PER_CALL = 10_000
 BODY_BYTES = 1 << 20
-RECORD_BYTES = 16 << 20
+# The limits on records and batches hold for their bytes once decompressed.
+RECORD_BYTES = 16 << 20  # of a record's value
+KEY_AND_HEADER_BYTES = 1 << 20
+BATCH_BYTES = 1 << 30
+SNAPPY_BLOCK_BYTES = 32 << 20
 EVENTS_PER_RECORD = 100_000
 EVENT_COUNT = 10**12
 REWARD_SIZE = 1e12
