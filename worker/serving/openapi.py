@@ -80,7 +80,7 @@ _QUERIES = {
 
 
 def _change(definition: dict[str, Any]) -> dict[str, Any]:
-    """The schema of a definition in which any field may be left out, or be null."""
+    """The schema of a definition in which any field may be left out, and any that has a default be null."""
     fields = {
         field: {
             "anyOf": [{key: value for key, value in schema.items() if key != "default"}, {"type": "null"}]
@@ -90,7 +90,7 @@ def _change(definition: dict[str, Any]) -> dict[str, Any]:
     return definition | {
         "title": "DefinitionChange",
         "description": "A field left out is kept, and a null one is reset. A new experiment needs arms.",
-        "properties": fields,
+        "properties": fields | {"arms": definition["properties"]["arms"]},
         "required": [],
     }
 
