@@ -67,7 +67,7 @@ def test_names_stay_text_and_the_pictures_match_the_figures(page, site, worker):
     page.goto(worker.url)
 
     expect(page.locator("#name")).to_have_text(name)
-    expect(page.get_by_role("rowheader")).to_have_text([MARKUP, "__proto__", "untriedpaused"])
+    expect(page.get_by_role("rowheader")).to_have_text([f"{MARKUP}winner", "__proto__", "untriedpaused"])
     expect(page.locator("#arms .plot")).to_have_text(
         ["75.0%", "0.200", "25.0%", "0.0500", "0.0%", "\N{EN DASH}"]
     )
