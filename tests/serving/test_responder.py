@@ -1,9 +1,11 @@
 import json
 import time
+from contextlib import closing
 
-from kafka import OffsetAndMetadata, TopicPartition
+import pytest
+from kafka import KafkaProducer, OffsetAndMetadata, TopicPartition
 
-from tests.support import eventually
+from tests.support import MemoryCap, eventually
 from worker.bandit.policies import POLICIES
 
 
@@ -62,3 +64,56 @@ def test_a_request_delivered_twice_gets_the_same_decision_id(site):
     site.serve(roles="select")
     first, second = decisions(site, 2)
     assert first.value == second.value
+
+
+def test_a_request_is_answered_whatever_the_unit_of_its_timestamp(site, worker):
+    request, now = {"experiment": "home", "arms": ["a"]}, time.time()
+    stamps = {b"-1": -1, b"0": 0, b"old": int(now - 120), b"seconds": int(now), b"usual": int(now * 1000)}
+    for key, stamp in stamps.items():
+        site.send("requests", request, key=key, partition=0, at=stamp / 1000)
+    eventually(lambda: b"usual" in [record.key for record in site.read("decisions")])
+    answered = [b"-1", b"0", b"seconds", b"usual"]
+    eventually(lambda: sorted(record.key for record in site.read("decisions")), answered, timeout=10)
+
+
+def send_compressed(site, records):
+    """All in one zstd batch. Each record is a value, a key and headers."""
+    site.create_topic("requests", partitions=1)
+    sizes = {"batch_size": 1 << 30, "max_request_size": 1 << 30, "linger_ms": 60_000}
+    address = site.options["kafka"]
+    with closing(KafkaProducer(bootstrap_servers=address, compression_type="zstd", **sizes)) as producer:
+        sent = [producer.send(site.topic("requests"), *record) for record in records]
+        producer.flush()
+        assert all(future.succeeded() for future in sent)
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [{"experiment": "home", "k": 1000}] * 10,
+        pytest.param([{"experiment": "home"}] * 10_000, marks=pytest.mark.slow),
+    ],
+    ids=["rankings", "selections"],
+)
+def test_a_backlog_of_full_records_is_answered_in_bounded_memory(site, requests):
+    site.serve(roles="ingest").declare("home", map(str, range(1000)))
+    send_compressed(site, [(json.dumps(requests).encode(),)] * 300)
+    worker = site.serve(roles="select")
+    with MemoryCap(worker) as cap:
+        eventually(lambda: worker.metrics().total("bandit_selections_total"), 3_000_000, timeout=90)
+    assert cap.peak < 400e6
+    assert worker.metrics().total("bandit_requests_expired_total") == 0
+
+
+def test_a_compressed_bomb_is_refused_and_the_next_request_answered(site):
+    request = b'{"experiment": "home", "arms": ["a"]}'
+    bombs = [(b" " * (15 << 20), b"bomb")] * 40
+    loud = request, b"loud", [("trace", b"x" * 500_000)]  # its headers alone are too large for an answer
+    site.create_topic("decisions", configs={"max.message.bytes": "100000"})
+    send_compressed(site, [*bombs, (b" " * (40 << 20), b"bomb"), loud, (request, b"next")])
+    worker = site.serve(roles="select")
+    with MemoryCap(worker) as cap:
+        *refused, answered = (json.loads(record.value) for record in decisions(site, 43))
+    assert [answer["error"]["code"] for answer in refused] == ["too_large"] * 42
+    assert answered["arm"] == "a"
+    assert cap.peak < 400e6

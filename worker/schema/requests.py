@@ -1,5 +1,6 @@
 """Selection requests and their answers, the same through both doors."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -102,7 +103,7 @@ class RequestReader(Generic[R]):
             _check_size(len(elements))
             found = list(map(self._element, elements))
         if isinstance(found, list):
-            _check_size(sum([getattr(request, "k", 0) or 1 for request in found]))
+            _check_size(count_selections(found))
         return found
 
     def _element(self, element: bytes) -> R | Failure:
@@ -110,6 +111,11 @@ class RequestReader(Generic[R]):
             return self._one(element)
         except JSON_ERRORS as error:
             return Failure(Problem("bad_request", str(error)))
+
+
+def count_selections(requests: Sequence[Request | Failure]) -> int:
+    """Each slot of a ranking is one, and so is a request that has failed."""
+    return sum([getattr(request, "k", 0) or 1 for request in requests])
 
 
 def _check_size(selections: int) -> None:

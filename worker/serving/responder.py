@@ -3,18 +3,20 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from kafka.errors import MessageSizeTooLargeError
 from xxhash import xxh3_128_hexdigest
 
 from worker import kafka
 from worker.kafka import RebuildError
-from worker.schema.limits import BODY_BYTES
-from worker.schema.requests import Failure, RefusalError, RequestReader, TopicRequest
+from worker.schema.limits import BODY_BYTES, REQUESTS_PER_CALL
+from worker.schema.requests import Failure, RefusalError, RequestReader, TopicRequest, count_selections
+from worker.schema.timestamps import UNDATED, record_times
 from worker.serving.lifetime import first_snapshot, run_loop, until_stopped
 from worker.serving.selector import Reply, Selector
 from worker.settings import Settings
@@ -26,9 +28,17 @@ _PATIENCE_SECONDS = 0.05  # with Redis, before answering from the last snapshot
 _read = RequestReader(TopicRequest).read
 _encode = msgspec.json.Encoder().encode
 _TOO_LARGE = RefusalError(
-    "too_large", "Kafka refuses an answer this large: send fewer requests in a record"
+    "too_large", "Kafka refuses an answer this large: send fewer requests, or smaller headers, in a record"
 ).failure
 Requests = list[TopicRequest | Failure]
+
+
+class _Call(NamedTuple):
+    """A record and what it asks."""
+
+    record: Any
+    requests: Requests
+    is_array: bool
 
 
 def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
@@ -78,7 +88,13 @@ def _respond(
             return
         # The group is not the store's: a new store must not answer the old requests again.
         consumer = kafka.consumer(
-            settings, group_id=settings.namespace, auto_offset_reset="earliest", max_poll_records=1000
+            settings,
+            group_id=settings.namespace,
+            auto_offset_reset="earliest",
+            max_poll_records=1000,
+            max_poll_interval_ms=2
+            * _OLDEST_SECONDS
+            * 1000,  # a poll's records are answered or too old by then
         )
         stack.callback(kafka.close, consumer)
         stack.callback(kafka.close, producer := kafka.producer(settings))
@@ -89,11 +105,11 @@ def _respond(
             if not membership.settle():
                 continue
             if records := [record for some in consumer.poll(timeout_ms=500).values() for record in some]:
-                fresh = [
-                    record for record in records if record.timestamp / 1000 >= time.time() - _OLDEST_SECONDS
-                ]
-                slot["requests_expired"] += len(records) - len(fresh)
-                _send(producer, decisions_topic, fresh, _answers(fresh, slot, answer))
+                for calls in _fresh_calls(records, slot):
+                    if stop.is_set():
+                        return  # without a commit, so that the rest are delivered again
+                    _send(producer, decisions_topic, calls, _answers(calls, slot, answer))
+                    slot.beat()
                 consumer.commit_async(callback=lambda *_: None)
                 progress_at = time.monotonic()
             if time.monotonic() - checked_at > _CHECK_SECONDS:
@@ -110,42 +126,74 @@ def _respond(
             consumer.commit(timeout_ms=2000)
 
 
-def _answers(records: list[Any], slot: Slot, answer: Callable[[Requests], list[Reply]]) -> list[bytes]:
-    began, asked = time.perf_counter(), list(map(_requests, records))
-    replies = answer([request for some in asked for request in (some if isinstance(some, list) else [some])])
-    slot.count_failures(replies)
-    remaining = iter(replies)
-    values = [
-        _encode([next(remaining) for _ in some] if isinstance(some, list) else next(remaining))
-        for some in asked
-    ]
-    slot.observe("topic", [time.perf_counter() - began] if records else [])
-    return values
+def _fresh_calls(records: list[Any], slot: Slot) -> Iterator[list[_Call]]:
+    """In groups of about one full call's selections, so that only so many answers are in memory at once.
+
+    A record's age is judged when its turn comes. One with no usable timestamp, or one from the future,
+    ages from when it was read.
+    """
+    read_at = time.time()
+    times = record_times(np.array([record.timestamp for record in records], np.intp))
+    sent_at = np.where(times == UNDATED, read_at, np.minimum(times / 1000, read_at))
+    calls, selections = [], 0
+    for record, sent in zip(records, sent_at.tolist(), strict=True):
+        if time.time() - sent > _OLDEST_SECONDS:
+            slot["requests_expired"] += 1
+            continue
+        calls.append(call := _call(record))
+        selections += count_selections(call.requests)
+        if selections >= REQUESTS_PER_CALL:
+            yield calls
+            calls, selections = [], 0
+    if calls:
+        yield calls
 
 
-def _requests(record: Any) -> Requests | TopicRequest | Failure:
+def _call(record: Any) -> _Call:
     """Decision ids come from the record's place, so one that is delivered twice gets the same ones."""
     try:
+        if isinstance(record.value, kafka.Unreadable):
+            problem = record.value.problem
+            raise RefusalError("too_large" if problem.code == "too_large" else "bad_request", problem.message)
         if len(record.value or b"") > BODY_BYTES:
             raise RefusalError("too_large", f"the record is over the limit of {BODY_BYTES} bytes (1 MiB)")
         asked = _read(record.value or b"")
     except RefusalError as error:
-        return error.failure
+        return _Call(record, [error.failure], False)
+    requests: Requests = asked if isinstance(asked, list) else [asked]
     place = f"{record.topic} {record.partition} {record.offset} {record.timestamp}".encode()
-    for index, request in enumerate(asked if isinstance(asked, list) else [asked]):
+    for index, request in enumerate(requests):
         if isinstance(request, TopicRequest) and request.decision_id is None:
             request.decision_id = xxh3_128_hexdigest(place, index)
-    return asked
+    return _Call(record, requests, isinstance(asked, list))
 
 
-def _send(producer: Any, topic: str, records: list[Any], values: list[bytes]) -> None:
-    def send(record: Any, value: bytes) -> Any:
-        return producer.send(topic, value, record.key, [(name, text or b"") for name, text in record.headers])
+def _answers(calls: list[_Call], slot: Slot, answer: Callable[[Requests], list[Reply]]) -> list[bytes]:
+    began = time.perf_counter()
+    replies = answer([request for call in calls for request in call.requests])
+    slot.count_failures(replies)
+    remaining = iter(replies)
+    values = [
+        _encode([next(remaining) for _ in call.requests] if call.is_array else next(remaining))
+        for call in calls
+    ]
+    slot.observe("topic", [time.perf_counter() - began])
+    return values
 
-    sent = [send(record, value) for record, value in zip(records, values, strict=True)]
+
+def _send(producer: Any, topic: str, calls: list[_Call], values: list[bytes]) -> None:
+    def send(value: bytes, key: bytes | None, headers: list[tuple[str, bytes | None]]) -> Any:
+        return producer.send(topic, value, key, [(name, text or b"") for name, text in headers])
+
+    records = [call.record for call in calls]
+    sent = [send(value, record.key, record.headers) for record, value in zip(records, values, strict=True)]
     producer.flush()
     for record, future in zip(records, sent, strict=True):
-        try:
+        # The request was perhaps compressed, so even its key and headers alone may be too large.
+        for key, headers in ((record.key, record.headers), (record.key, []), (None, [])):
+            with suppress(MessageSizeTooLargeError):
+                future.get()
+                break
+            future = send(_encode(_TOO_LARGE), key, headers)
+        else:
             future.get()
-        except MessageSizeTooLargeError:
-            send(record, _encode(_TOO_LARGE)).get()
