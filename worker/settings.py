@@ -4,6 +4,7 @@ import ipaddress
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -72,6 +73,12 @@ def _version(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split(".")))
 
 
+def _extensions(text: str) -> dict[str, str]:
+    if not re.fullmatch(r"[A-Za-z]+=[!-~]+", text) or not all("=" in each for each in text.split(",")):
+        raise ValueError("write NAME=VALUE,NAME=VALUE")
+    return dict(each.split("=", 1) for each in text.split(","))
+
+
 def _start(text: str) -> float:
     named = {"earliest": 0.0, "latest": time.time()}
     return named[text.lower()] if text.lower() in named else parse_moment(text)
@@ -83,15 +90,87 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
+# What `--kafka-option` may set. None of these can change what is counted.
+KAFKA_OPTIONS: dict[str, Callable[[str], Any]] = {
+    "client.id": str,
+    "client.rack": str,
+    "compression.type": _one_of("gzip", "snappy", "lz4", "zstd"),
+    "sasl.oauthbearer.extensions": _extensions,
+    **dict.fromkeys(
+        (
+            "batch.size",
+            "bootstrap.timeout.ms",
+            "connections.max.idle.ms",
+            "fetch.max.bytes",
+            "fetch.max.wait.ms",
+            "heartbeat.interval.ms",
+            "linger.ms",
+            "max.partition.fetch.bytes",
+            "max.poll.interval.ms",
+            "max.request.size",
+            "metadata.max.age.ms",
+            "receive.buffer.bytes",
+            "reconnect.backoff.max.ms",
+            "reconnect.backoff.ms",
+            "request.timeout.ms",
+            "retry.backoff.ms",
+            "send.buffer.bytes",
+            "session.timeout.ms",
+        ),
+        _positive,
+    ),
+}
+
+
+def _kafka_options(text: str) -> dict[str, Any]:
+    """The error quotes no value: someone may have put a password here."""
+    options = {}
+    for option in text.split():
+        written, equals, value = option.partition("=")
+        if not equals or not value:
+            raise ValueError("each option must be KEY=VALUE, without spaces")
+        if (key := written.lower().replace("_", ".")) not in KAFKA_OPTIONS:
+            raise ValueError(f"{written!r} is not one of {', '.join(sorted(KAFKA_OPTIONS))}")
+        try:
+            options[key] = KAFKA_OPTIONS[key](value)
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
+    return options
+
+
+class FileSecret(str):
+    """A secret as it was at the start, and the file in which it may be replaced while the worker runs."""
+
+    path: Path
+
+    @classmethod
+    def read(cls, path: Path) -> "FileSecret":
+        secret = cls(path.read_text(encoding="utf-8-sig").strip())
+        secret.path = path
+        return secret
+
+
+def latest(secret: str | None) -> str | None:
+    """What a secret's file holds now. If it has none, or that is being rewritten, the secret as it was."""
+    with suppress(OSError, UnicodeDecodeError):
+        if isinstance(secret, FileSecret):
+            return FileSecret.read(secret.path) or secret
+    return secret
+
+
 @dataclass(frozen=True)
 class Spec:
-    """How a setting is written. A secret can also be read from the file named by `--NAME-file`."""
+    """How a setting is written. A secret can also be read from the file named by `--NAME-file`.
+
+    A flag that `repeats` may be given many times, and `parse` gets all its values with spaces between.
+    """
 
     scope: Scope
     help: str
     default: str | None
     parse: Callable[[str], Any]
     secret: bool
+    repeats: bool = False
 
 
 def _setting(
@@ -100,9 +179,12 @@ def _setting(
     default: str | None = None,
     parse: Callable[[str], Any] = str,
     secret: bool = False,
+    repeats: bool = False,
 ) -> Any:
     value = None if default is None else parse(default)
-    return field(default=value, repr=not secret, metadata={"spec": Spec(scope, help, default, parse, secret)})
+    return field(
+        default=value, repr=not secret, metadata={"spec": Spec(scope, help, default, parse, secret, repeats)}
+    )
 
 
 def _kept(help: str, default: str, parse: Callable[[str], Any]) -> Any:
@@ -166,6 +248,12 @@ class Settings:
     kafka_oauth_token_file: Path | None = _setting(
         "kafka", "File that holds the OAUTHBEARER token; read again for each connection.", parse=_file
     )
+    kafka_option: dict[str, Any] | None = _setting(
+        "kafka",
+        "A client setting that the cluster asks for, as KEY=VALUE. It may be repeated.",
+        parse=_kafka_options,
+        repeats=True,
+    )
     impressions_topic: str | None = _topic("impressions")
     rewards_topic: str | None = _topic("rewards")
     requests_topic: str | None = _topic("requests")
@@ -187,6 +275,11 @@ class Settings:
     )
     group: str | None = _setting("serve", "Ingest's consumer group, if not NAMESPACE.STORE_ID.")
     partitions: int = _setting("serve", "Partitions of each topic that the worker creates.", "4", _positive)
+    replication_factor: int | None = _setting(
+        "serve",
+        "Copies of each topic that the worker creates: 3 where there are three brokers.",
+        parse=_positive,
+    )
     token: str | None = _setting("serve", "Bearer token that selects and reads.", secret=True)
     admin_token: str | None = _setting("serve", "Bearer token that also changes experiments.", secret=True)
     no_auth: bool = _setting("serve", "Let anyone select and read off loopback.", "", bool)

@@ -11,22 +11,24 @@ class Proxy(contextlib.ExitStack):
     """`fate(request)` says what becomes of each piece that a client sends.
 
     None passes it on, "swallow" does not, and "lose reply" passes it on and hangs up on the answer.
+    `rewrite(request)` is what is passed on. New connections go to the port `target`.
     """
 
     def __init__(self, port):
         super().__init__()
         self.fate, self.lost_replies = lambda request: None, 0
+        self.target, self.rewrite = port, lambda request: request
         self.port = free_port()
         listener = socket.create_server((HOST, self.port))
         self.callback(_hang_up, listener)
-        threading.Thread(target=self._accept, args=(listener, port), daemon=True).start()
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
-    def _accept(self, listener, port):
+    def _accept(self, listener):
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(target=self._relay, args=(listener.accept()[0], port), daemon=True).start()
+                threading.Thread(target=self._relay, args=(listener.accept()[0],), daemon=True).start()
 
-    def _relay(self, client, port):
+    def _relay(self, client):
         is_doomed = threading.Event()
 
         def relay_replies(server):
@@ -40,13 +42,13 @@ class Proxy(contextlib.ExitStack):
 
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(_hang_up, client)
-            stack.callback(_hang_up, server := socket.create_connection((HOST, port)))
+            stack.callback(_hang_up, server := socket.create_connection((HOST, self.target)))
             threading.Thread(target=relay_replies, args=(server,), daemon=True).start()
             while request := client.recv(1 << 20):
                 if (fate := self.fate(request)) == "lose reply":
                     is_doomed.set()
                 if fate != "swallow":
-                    server.sendall(request)
+                    server.sendall(self.rewrite(request))
 
 
 def _hang_up(connection):

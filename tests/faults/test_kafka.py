@@ -211,7 +211,7 @@ def configure(kafka, key, value):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_leaders_move_between_three_brokers_under_traffic(make_feed, own):
-    replicated = {"default.replication.factor": 3, "offsets.topic.replication.factor": 3}
+    replicated = {"offsets.topic.replication.factor": 3}
     first = own(Kafka(replicated | {"min.insync.replicas": 2}))
     cluster_id = re.search(r"cluster.id=(.*)", (first.folder / "data" / "meta.properties").read_text())[1]
     joining = {"process.roles": "broker", "controller.quorum.voters": f"1@{first.addresses['CONTROLLER']}"}

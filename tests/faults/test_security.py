@@ -92,7 +92,8 @@ def ways_in(kafka, files):
             for name in ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
         },
         "OAUTHBEARER": sasl
-        | {"kafka_sasl_mechanism": "OAUTHBEARER", "kafka_oauth_token_file": files / "token"},
+        | {"kafka_sasl_mechanism": "OAUTHBEARER", "kafka_oauth_token_file": files / "token"}
+        | {"kafka_option": "sasl.oauthbearer.extensions=logicalCluster=lkc-1,identityPoolId=pool-1"},
     }
 
 

@@ -1,19 +1,22 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import get_args
+from typing import Any, get_args
 
 import click
+from kafka.errors import GroupAuthorizationFailedError, RetriableError
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from worker import kafka
 from worker.cli.options import flag, with_settings
 from worker.errors import UnavailableError, UserError
+from worker.kafka import session_timeouts
 from worker.schema.definitions import read_definitions
 from worker.schema.events import read_mapping
 from worker.schema.store_settings import disagreements
 from worker.serving.access import Access
 from worker.settings import Settings, Topic
-from worker.store.connection import address, connect, memory, reaching
+from worker.store.connection import address, connect, memory, reaching, why_unwritable
 from worker.store.replicas import Replicas
 from worker.store.rights import missing_commands
 from worker.store.shard import Shard
@@ -44,7 +47,8 @@ def _settings(settings: Settings) -> Findings:
 def _redis(settings: Settings) -> Findings:
     client = connect(settings)
     shards = stored_shards(client, settings)
-    yield "ok", f"Redis at {address(settings)} answers, and evicts no keys"
+    yield "ok", f"Redis at {address(settings)} answers"
+    yield from _room(settings, client)
     yield (
         "ok",
         f"there is a store, with --shards {shards}"
@@ -56,13 +60,22 @@ def _redis(settings: Settings) -> Findings:
     else:
         yield "ok", "the Redis user may run every command that the worker uses"
         yield from _replicas(settings, Shard(client, settings, 0, shards or 1))
+
+
+def _room(settings: Settings, client: Any) -> Findings:
     with reaching(settings):
-        for node in memory(client):
-            if 0 < node.get("maxmemory", 0) < node["used_memory"] / 0.9:
-                yield (
-                    "MEND",
-                    f"Redis uses {node['used_memory']:,} of {node['maxmemory']:,} bytes: raise maxmemory",
-                )
+        nodes, refusal = memory(client), why_unwritable(client)
+    if refusal:
+        yield "MEND", f"Redis refuses writes: {refusal}"
+    if all(node.policy for node in nodes):
+        yield "ok", "Redis evicts no keys"
+    else:
+        yield "note", "Redis does not say whether it evicts keys: see that its maxmemory-policy is noeviction"
+    if any(node.used is None or node.limit is None for node in nodes):
+        yield "note", "Redis does not say how full it is, so the worker cannot warn of that"
+    for node in nodes:
+        if node.fullness > 0.9:
+            yield "MEND", f"Redis uses {node.used:,} of {node.limit:,} bytes: raise maxmemory"
 
 
 def _replicas(settings: Settings, first_shard: Shard) -> Findings:
@@ -88,13 +101,43 @@ def _kafka(settings: Settings) -> Findings:
             (user, right), name = _NEEDS[role], settings.topic(role)
             if user in settings.roles:
                 yield _topic(settings, topics, role, name, right)
-        if "select" in settings.roles or settings.group:
-            group = settings.group or settings.namespace
-            try:
-                topics.admin.describe_groups([group])
-            except kafka.KafkaError as error:
-                if "Authorization" in type(error).__name__:
-                    yield "MEND", f"the Kafka user needs READ on the groups that start with {group}"
+        # Ingest's own group ends in the store's id, so it needs the right to any name with this prefix.
+        groups = {"ingest": settings.group or f"{settings.namespace}.check", "select": settings.namespace}
+        for user in sorted(settings.roles):
+            yield _group(settings, topics, user, groups[user])
+    # These refuse settings that do not fit together. The consumer has no topic, so it joins no group.
+    kafka.close(kafka.consumer(settings, group_id=settings.namespace))
+    kafka.close(kafka.producer(settings))
+
+
+# A new cluster has no group coordinator until it is first asked for one.
+@retry(
+    retry=retry_if_exception_type(RetriableError),
+    stop=stop_after_delay(20),
+    wait=wait_fixed(0.2),
+    reraise=True,
+)
+def _group(settings: Settings, topics: kafka.Topics, user: str, group: str) -> tuple[str, str]:
+    try:
+        timeout_ms = session_timeouts.accepted(settings, topics.admin, group)
+    except GroupAuthorizationFailedError:
+        is_prefix = user == "ingest" and not settings.group
+        which = f"the groups that start with {settings.namespace}." if is_prefix else f"the group {group}"
+        return "MEND", f"the Kafka user needs READ on {which}"
+    if not timeout_ms:
+        return "MEND", f"Kafka refuses {user}'s session timeout: {session_timeouts.ADVICE}"
+    return "ok", f"{user} may join its consumer group, with a session timeout of {timeout_ms / 1000:g} s"
+
+
+def _unwritable(configs: dict[str, str], partitions: list[Any], role: Topic) -> str | None:
+    """Why the topic would refuse what the worker writes, as far as this user may see its settings."""
+    in_sync, needed = min(len(each["isr_nodes"]) for each in partitions), configs.get("min.insync.replicas")
+    # Newer brokers ask for no more replicas than a partition has.
+    if needed and in_sync < min(int(needed), *(len(each["replica_nodes"]) for each in partitions)):
+        return f"it has {in_sync} replicas in sync, and its min.insync.replicas is {needed}"
+    if role == "decisions" and "compact" in configs.get("cleanup.policy", ""):
+        return "its cleanup.policy is compact, which refuses the answer to a request that has no key"
+    return None
 
 
 def _topic(settings: Settings, topics: kafka.Topics, role: Topic, name: str, right: str) -> tuple[str, str]:
@@ -102,13 +145,19 @@ def _topic(settings: Settings, topics: kafka.Topics, role: Topic, name: str, rig
     if found["error_code"] == 3:  # UNKNOWN_TOPIC_OR_PARTITION
         if name != settings.default_topic(role):
             return "MEND", f"the topic {name} does not exist: create it, or correct --{role}-topic"
-        try:
-            topics.admin.create_topics({name: {}}, validate_only=True)
-        except kafka.KafkaError as error:
-            return "MEND", f"the worker cannot create the topic {name} ({type(error).__name__}): create it"
+        if refusal := topics.create(role, dry_run=True):
+            advice = "create it, or correct --partitions or --replication-factor"
+            return "MEND", f"the worker cannot create the topic {name} ({refusal}): {advice}"
         return "note", f"the topic {name} does not exist yet; `serve` will create it"
     if found["error_code"] or right not in (found.get("authorized_operations") or [right]):
         return "MEND", f"the Kafka user needs {right} on the topic {name}"
+    if leaderless := [each["partition_index"] for each in found["partitions"] if each["leader_id"] < 0]:
+        return (
+            "MEND",
+            f"the topic {name} has no leader for its partitions {sorted(leaderless)}: bring a broker back",
+        )
+    if right == "WRITE" and (refusal := _unwritable(topics.configs(name), found["partitions"], role)):
+        return "MEND", f"the worker cannot write the topic {name}: {refusal}"
     return (
         "ok",
         f"the topic {name} has {len(found['partitions'])} partitions, and the worker may {right.lower()} it",

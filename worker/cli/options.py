@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from worker.settings import Scope, Settings, Spec
+from worker.settings import FileSecret, Scope, Settings, Spec
 
 SPECS: dict[str, Spec] = {field.name: field.metadata["spec"] for field in dataclasses.fields(Settings)}
 Command = Callable[..., None]
@@ -26,11 +26,14 @@ def _option(name: str, help: str, **kind: Any) -> Callable[[Command], Command]:
 
 def _value(name: str, given: dict[str, Any]) -> Any:
     text, path = given.pop(name), given.pop(f"{name}_file", None)
+    text = " ".join(text) if SPECS[name].repeats else text
     try:
         if path and text:
             raise ValueError(f"give it or {flag(name)}-file, not both")
-        if path and not (text := path.read_text(encoding="utf-8-sig").strip()):
-            raise ValueError(f"the file {path} is empty")
+        if path:
+            if not (secret := FileSecret.read(path)):
+                raise ValueError(f"the file {path} is empty")
+            return secret
         return SPECS[name].parse(text) if text else getattr(Settings, name)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint=flag(name)) from None
@@ -52,7 +55,7 @@ def with_settings(*scopes: Scope, also: Collection[str] = ()) -> Callable[[Comma
                 readable = click.Path(exists=True, dir_okay=False, path_type=Path)
                 wrapped = _option(f"{name}_file", f"Read {flag(name)} from a file.", type=readable)(wrapped)
             help = f"{spec.help} Default: {spec.default}." if spec.default else spec.help
-            wrapped = _option(name, help, is_flag=spec.parse is bool)(wrapped)
+            wrapped = _option(name, help, is_flag=spec.parse is bool, multiple=spec.repeats)(wrapped)
         return wrapped
 
     return decorate

@@ -1,11 +1,13 @@
 """The dead-letter topic. A letter's value is the event's own bytes; its headers say where it was, and why."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import structlog
+from kafka.errors import MessageSizeTooLargeError
 
 from worker import kafka
 from worker.ingest.writer import Refusals, places
@@ -14,6 +16,7 @@ from worker.schema.limits import DEAD_LETTER_BYTES
 from worker.settings import Settings
 
 log = structlog.get_logger()
+_SHORT_LETTER_BYTES = 1000
 _LETTERS_IN_FLIGHT = 5000  # the producer's own buffer has no bound
 
 
@@ -38,7 +41,7 @@ class DeadLetters:
             self._topics.ensure("dead-letters")
             self._producer = kafka.producer(self._settings)
             self._stack.callback(kafka.close, self._producer)
-        topic, sent = self._settings.topic("dead-letters"), []
+        topic, letters = self._settings.topic("dead-letters"), list[Callable[[int], Any]]()
         for (row, problem), (partition, place) in zip(
             refusals.items(), places(batch, list(refusals)), strict=True
         ):
@@ -53,20 +56,32 @@ class DeadLetters:
                 "index": index,
                 "timestamp": batch.events["time"][row],
                 "topic_id": partition.topic_id,
-            } | ({"truncated_from": size} if size > DEAD_LETTER_BYTES else {})
-            encoded = [(name, str(text).encode(errors="replace")) for name, text in headers.items()]
+            }
             start = bytes(memoryview(value)[:DEAD_LETTER_BYTES])
-            sent.append(self._producer.send(topic, start, partition.key.encode(), encoded))
-            if len(sent) == _LETTERS_IN_FLIGHT:
-                self._wait_for(sent)
-        self._wait_for(sent)
+            letters.append(partial(self._write, partition, headers, start, size))
+            if len(letters) == _LETTERS_IN_FLIGHT:
+                self._deliver(letters)
+        self._deliver(letters)
         reasons = Counter(problem.code for problem in refusals.values())
         log.warning("Events went to the dead letters", topic=topic, **reasons)
 
-    def _wait_for(self, sent: list[Any]) -> None:
+    def _write(self, partition: Partition, said: dict[str, Any], start: bytes, size: int, most: int) -> Any:
+        said = said | ({"truncated_from": size} if size > len(start := start[:most]) else {})
+        headers = [(name, str(text).encode(errors="replace")) for name, text in said.items()]
+        return self._producer.send(
+            self._settings.topic("dead-letters"), start, partition.key.encode(), headers
+        )
+
+    def _deliver(self, letters: list[Callable[[int], Any]]) -> None:
+        """Empties the list. A letter too large for the topic is cut shorter: it must not stop ingest."""
+        sent = [write(DEAD_LETTER_BYTES) for write in letters]
         self._producer.flush()
-        while sent:
-            sent.pop().get()
+        for write, future in zip(letters, sent, strict=True):
+            try:
+                future.get()
+            except MessageSizeTooLargeError:
+                write(_SHORT_LETTER_BYTES).get()
+        letters.clear()
 
 
 def read_letters(settings: Settings) -> Iterator[list[Letter]]:

@@ -4,35 +4,62 @@ import logging
 import ssl
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
 from kafka import errors as kafka_errors
 from kafka.net.sasl.oauth import AbstractTokenProvider
 
 from worker.errors import UnavailableError, UserError
+from worker.kafka import session_timeouts
 from worker.kafka.fetches import take_over_fetches
 from worker.schema.limits import RECORD_BYTES
-from worker.settings import Settings
+from worker.settings import Settings, latest
 
 KafkaError: type[Exception] = kafka_errors.KafkaError
 TIMEOUT_MS = 10_000
+_EXTENSIONS = "sasl.oauthbearer.extensions"
+
+
+class UnreachableError(UnavailableError):
+    """A failure of Kafka's, in words that name the cluster."""
 
 
 class _TokenFile(AbstractTokenProvider):  # type: ignore[misc]
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, extensions: dict[str, str]) -> None:
+        self._path, self._extensions = path, extensions
+
+    def extensions(self) -> dict[str, str]:
+        return self._extensions
 
     def token(self) -> str:
         return self._path.read_text(encoding="utf-8-sig").strip()
 
 
+class _Refused(NamedTuple):
+    error: Exception
+
+    def get(self) -> NoReturn:
+        raise self.error
+
+
+class _Producer(KafkaProducer):  # type: ignore[misc]
+    def send(self, *record: Any, **fields: Any) -> Any:
+        """A record that is too large fails in its future, whether the broker or this client refuses it."""
+        try:
+            return super().send(*record, **fields)
+        except kafka_errors.MessageSizeTooLargeError as error:
+            return _Refused(error)
+
+
 def _tls(settings: Settings) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.kafka_ssl_ca)
+        # Python 3.13 made this the default. It refuses a private authority that names no key usage.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if settings.kafka_ssl_cert:
             # Without a password to try, OpenSSL would ask for one on the terminal.
-            password = settings.kafka_ssl_key_password or ""
+            password = latest(settings.kafka_ssl_key_password) or ""
             context.load_cert_chain(settings.kafka_ssl_cert, settings.kafka_ssl_key, password)
     except OSError as error:
         raise UserError(f"the --kafka-ssl-* files or the key's password are wrong: {error}") from None
@@ -57,14 +84,17 @@ def client_config(settings: Settings) -> dict[str, Any]:
         if settings.kafka_sasl_mechanism == "OAUTHBEARER":
             if not settings.kafka_oauth_token_file:
                 raise UserError("OAUTHBEARER needs --kafka-oauth-token-file")
-            config["sasl_oauth_token_provider"] = _TokenFile(settings.kafka_oauth_token_file)
+            extensions = (settings.kafka_option or {}).get(_EXTENSIONS, {})
+            config["sasl_oauth_token_provider"] = _TokenFile(settings.kafka_oauth_token_file, extensions)
         elif settings.kafka_sasl_username and settings.kafka_sasl_password:
             config["sasl_plain_username"] = settings.kafka_sasl_username
-            config["sasl_plain_password"] = settings.kafka_sasl_password
+            config["sasl_plain_password"] = latest(settings.kafka_sasl_password)
         else:
             raise UserError("SASL needs --kafka-sasl-username and --kafka-sasl-password")
     elif settings.kafka_sasl_password or settings.kafka_oauth_token_file:
         raise UserError("SASL credentials need --kafka-security-protocol SASL_SSL or SASL_PLAINTEXT")
+    if _EXTENSIONS in (settings.kafka_option or {}) and "sasl_oauth_token_provider" not in config:
+        raise UserError(f"--kafka-option {_EXTENSIONS} needs --kafka-sasl-mechanism OAUTHBEARER")
     return config
 
 
@@ -91,14 +121,22 @@ def _client(kind: Any, settings: Settings, **config: Any) -> Any:
         transports.append(kind.DEFAULT_CONFIG["kafka_client"](**options))
         return transports[-1]
 
+    options = {key.replace(".", "_"): value for key, value in (settings.kafka_option or {}).items()}
+    config = (
+        client_config(settings) | config | {key: options[key] for key in options.keys() & kind.DEFAULT_CONFIG}
+    )
+    if kind is _Producer:  # a record may be sent twice before it is given up
+        config["delivery_timeout_ms"] = 2 * config["request_timeout_ms"] + config["linger_ms"]
     try:
-        return kind(**client_config(settings) | config, kafka_client=transport)
+        return kind(**config, kafka_client=transport)
     except KafkaError as error:
         for each in transports:
             each.close()
+        if isinstance(error, kafka_errors.KafkaConfigurationError):
+            raise UserError(f"the --kafka-* settings do not fit together: {error}") from None
         if "disconnected" in (cause := str(next(iter(_causes), error))):
             cause += " (a broker hangs up on a wrong password, certificate or --kafka-security-protocol)"
-        raise UnavailableError(f"Kafka at {settings.kafka}: {cause}") from error
+        raise UnreachableError(f"Kafka at {settings.kafka}: {cause}") from error
 
 
 def admin(settings: Settings) -> Any:
@@ -110,14 +148,13 @@ def producer(settings: Settings, **overrides: Any) -> Any:
         "linger_ms": 5,
         "batch_size": 1 << 18,
         "max_block_ms": TIMEOUT_MS,
-        "delivery_timeout_ms": 2 * TIMEOUT_MS,
         "max_request_size": RECORD_BYTES,
         "allow_auto_create_topics": False,
         "metrics_enabled": False,
         # What the worker writes is written at least once anyway, and this needs one right fewer.
         "enable_idempotence": False,
     }
-    return _client(KafkaProducer, settings, **config | overrides)
+    return _client(_Producer, settings, **config | overrides)
 
 
 def consumer(settings: Settings, raw: bool = False, **overrides: Any) -> Any:
@@ -127,10 +164,9 @@ def consumer(settings: Settings, raw: bool = False, **overrides: Any) -> Any:
         "enable_auto_commit": False,
         "isolation_level": "read_committed",
         "allow_auto_create_topics": False,
-        # The shortest session that brokers allow by default: a dead member's partitions wait for it.
-        "session_timeout_ms": 6_000,
+        "session_timeout_ms": session_timeouts.current(settings),
         "heartbeat_interval_ms": 1_000,
-        "max_poll_interval_ms": 60_000,
+        "max_poll_interval_ms": max(60_000, session_timeouts.current(settings)),
         "fetch_max_bytes": 4 << 20,
         "max_poll_records": 50_000,
         "metrics_enabled": False,

@@ -7,9 +7,11 @@ from typing import Any
 
 import structlog
 from kafka import ConsumerRebalanceListener
+from kafka.errors import InvalidSessionTimeoutError
 
 from worker.errors import UnavailableError, UserError
-from worker.kafka.clients import KafkaError
+from worker.kafka import session_timeouts
+from worker.kafka.clients import KafkaError, UnreachableError
 from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
@@ -31,6 +33,9 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(self, consumer: Any, topics: list[str]) -> None:
         self.consumer, self.has_joined = consumer, False
         self._joining_since: float | None = time.monotonic()
+        # A rebalance may have to wait for a dead member's session to end.
+        longer_by = consumer.config["session_timeout_ms"] - session_timeouts.SHORTEST_MS
+        self._patience = STALL_SECONDS + max(longer_by, 0) / 1000
         consumer.subscribe(topics, listener=self)
 
     def on_partitions_revoked(self, revoked: Any) -> None:
@@ -46,15 +51,22 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
 
         kafka-python drops an assignment that comes while nobody waits for it, and has the group start over.
         """
-        if self._joining_since and time.monotonic() - self._joining_since > STALL_SECONDS:
+        if self._joining_since and time.monotonic() - self._joining_since > self._patience:
             raise RebuildError("the consumer cannot join its group", is_fault=True)
         return not self._joining_since or bool(self.consumer._coordinator.ensure_active_group(1000))
 
 
 def keep_running(
-    session: Callable[[], None], stop: threading.Event, slot: Slot, on_failure: tuple[str, int]
+    session: Callable[[], None],
+    stop: threading.Event,
+    slot: Slot,
+    on_failure: tuple[str, int],
+    only_for_kafka: bool = False,
 ) -> None:
-    """Runs a session of Kafka clients again and again, and sets a column of the slot when one fails."""
+    """Runs a session of Kafka clients again and again, and sets a column of the slot when one fails.
+
+    With `only_for_kafka` the column is set only if the failure is Kafka's.
+    """
     while not stop.is_set():
         try:
             session()
@@ -64,7 +76,20 @@ def keep_running(
         except UserError:
             raise
         except Exception as error:
-            is_known = isinstance(error, KafkaError | UnavailableError)
-            log.warning("Waiting for Kafka", cause=str(error), exc_info=not is_known)
-            slot[on_failure[0]] = on_failure[1]
+            _log_failure(error)
+            if isinstance(error, KafkaError | UnreachableError) or not only_for_kafka:
+                slot[on_failure[0]] = on_failure[1]
+            if isinstance(error, InvalidSessionTimeoutError):
+                session_timeouts.try_another()
             stop.wait(0.5)
+
+
+def _log_failure(error: Exception) -> None:
+    if isinstance(error, InvalidSessionTimeoutError):
+        log.warning("Kafka refuses the session timeout", if_it_lasts=session_timeouts.ADVICE)
+    elif isinstance(error, KafkaError | UnreachableError):
+        log.warning("Waiting for Kafka", cause=str(error))
+    elif isinstance(error, UnavailableError):
+        log.warning("Waiting for a server", cause=str(error))
+    else:
+        log.error("Starting again after an unexpected error", cause=repr(error), exc_info=error)

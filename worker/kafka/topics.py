@@ -9,16 +9,19 @@ from typing import Any
 import structlog
 from kafka import TopicPartition
 from kafka import errors as kafka_errors
+from kafka.admin import ConfigResource
 from kafka.protocol.consumer import IsolationLevel, OffsetSpec
 
-from worker.errors import UnavailableError
-from worker.kafka.clients import TIMEOUT_MS, KafkaError, admin, close, consumer
+from worker.kafka.clients import TIMEOUT_MS, KafkaError, UnreachableError, admin, close, consumer
 from worker.kafka.sessions import STALL_SECONDS
 from worker.schema.batch import Partition
 from worker.schema.limits import RECORD_BYTES
 from worker.settings import Settings, Topic
 
 log = structlog.get_logger()
+_REPLICAS = 3
+# The largest record to ask for on the decisions topic. Managed clusters cap it; None leaves it to them.
+_ANSWER_BYTES = (RECORD_BYTES, 8 << 20, 2 << 20, None)
 
 
 def address_of(partition: Partition) -> Any:
@@ -59,18 +62,40 @@ class Topics:
             if name != self._settings.default_topic(names[name]):
                 log.warning("Waiting for a topic to be created", topic=name)
                 continue
-            configs = {"max.message.bytes": str(RECORD_BYTES)} if names[name] == "decisions" else {}
-            try:
-                with suppress(kafka_errors.TopicAlreadyExistsError):
-                    self.admin.create_topics(
-                        {name: {"num_partitions": self._settings.partitions, "configs": configs}}
-                    )
+            if refusal := self.create(names[name]):
+                log.warning("Waiting for a topic that could not be created", topic=name, cause=refusal)
+            else:
                 self.admin.wait_for_topics([name])
-            except KafkaError as error:
-                log.warning(
-                    "Waiting for a topic that could not be created", topic=name, cause=type(error).__name__
-                )
         return self.partitions(names)
+
+    def create(self, role: Topic, dry_run: bool = False) -> str | None:
+        """Returns the cluster's reason, if it refuses."""
+        factor = self._settings.replication_factor
+        if not factor and len(self.admin.describe_cluster()["brokers"]) >= _REPLICAS:
+            factor = _REPLICAS
+        spec = {"num_partitions": self._settings.partitions, "replication_factor": factor or -1}
+        for size in _ANSWER_BYTES if role == "decisions" else [None]:
+            topic = {
+                self._settings.topic(role): spec
+                | {"configs": {"max.message.bytes": str(size)} if size else {}}
+            }
+            try:
+                (result,) = self.admin.create_topics(topic, validate_only=dry_run, raise_errors=False)[
+                    "topics"
+                ]
+            except kafka_errors.IncompatibleBrokerVersion as error:
+                return str(error)
+            kind = kafka_errors.for_code(result["error_code"])
+            if kind in (kafka_errors.NoError, kafka_errors.TopicAlreadyExistsError):
+                return None
+        return f"{kind.__name__}: {result.get('error_message') or 'no reason is given'}"
+
+    def configs(self, topic: str) -> dict[str, str]:
+        """The topic's settings. There are none if this user may not see them."""
+        with suppress(KafkaError):
+            found = self.admin.describe_configs([ConfigResource("TOPIC", topic)], config_filter="all")
+            return {name: each["value"] for name, each in found.get("topic", {}).get(topic, {}).items()}
+        return {}
 
     def beginnings(self, partitions: Iterable[Partition]) -> dict[Partition, int]:
         return self._offsets(partitions, OffsetSpec.EARLIEST, IsolationLevel.READ_UNCOMMITTED)
@@ -118,4 +143,4 @@ def read_to_end(
                     reader.pause(address)
                     del unread[address]
         except KafkaError as error:
-            raise UnavailableError(f"Kafka at {settings.kafka}: {error}") from error
+            raise UnreachableError(f"Kafka at {settings.kafka}: {error}") from error

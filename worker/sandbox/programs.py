@@ -14,6 +14,7 @@ from rich.console import Console
 
 from worker.errors import UnavailableError, UserError
 from worker.sandbox.process import Process
+from worker.store.connection import OLDEST_REDIS
 
 KAFKA_VERSION = "4.3.1"
 OLDEST_JAVA = 17
@@ -45,10 +46,12 @@ def cached(name: str, what: str, fill: Callable[[Path], None]) -> Path:
 def find_program(name: str, package: str | None = None) -> Path:
     """The program on PATH, else that of conda-forge's `package` (by default, the one of the same name)."""
     found = shutil.which(name)
-    return Path(found) if found else _from_conda_forge(package or name) / name
+    return Path(found) if found else from_conda_forge(package or name) / name
 
 
-def _from_conda_forge(package: str) -> Path:
+def from_conda_forge(package: str) -> Path:
+    """The folder of the package's programs. A version may follow its name, as in `redis-server 6.*`."""
+
     async def install(prefix: Path) -> None:
         import rattler
 
@@ -67,14 +70,24 @@ def _from_conda_forge(package: str) -> Path:
             ) from error
         shutil.rmtree(downloads)
 
-    return cached(package, f"{package} from conda-forge", lambda prefix: asyncio.run(install(prefix))) / "bin"
+    name = re.sub(r"[^\w-]+", "-", package).strip("-")
+    return cached(name, f"{package} from conda-forge", lambda prefix: asyncio.run(install(prefix))) / "bin"
 
 
 def find_java() -> Path:
     java = find_program("java", "maven")  # that package brings a JDK, so one download serves for both
     answer = subprocess.run([java, "-XX:-UsePerfData", "-version"], capture_output=True, text=True)
     version = re.search(r'version "(\d+)', answer.stderr)
-    return java if version and int(version[1]) >= OLDEST_JAVA else _from_conda_forge("maven") / "java"
+    return java if version and int(version[1]) >= OLDEST_JAVA else from_conda_forge("maven") / "java"
+
+
+def find_redis() -> Path:
+    program = find_program("redis-server")
+    version = re.search(
+        r" v=(\d+)", subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    )
+    is_new_enough = version and int(version[1]) >= OLDEST_REDIS
+    return program if is_new_enough else from_conda_forge("redis-server") / "redis-server"
 
 
 def kafka_jars() -> Path:

@@ -12,7 +12,7 @@ from typing import get_args
 from worker.errors import UnavailableError
 from worker.sandbox.options import variables
 from worker.sandbox.process import HOST, Process, free_port
-from worker.sandbox.programs import KAFKA_VERSION, find_java, find_program, kafka_jars
+from worker.sandbox.programs import KAFKA_VERSION, find_java, find_redis, kafka_jars
 from worker.settings import Settings, Topic
 
 # For a quick start and a small footprint. Java's own temporary files go with the scratch folder.
@@ -89,7 +89,7 @@ class Redis(Process):
 
     def __init__(self, *args: object, program: Path | None = None, config: str = "") -> None:
         """`args` follow the command, and `config` ends the configuration file; both override the defaults."""
-        program = program or find_program("redis-server")
+        program = program or find_redis()
         super().__init__("Redis", ready="Ready to accept connections")
         self.port = free_port()
         self.url = f"redis://{HOST}:{self.port}"

@@ -1,7 +1,10 @@
 """Watches Kafka and Redis from outside ingest, so that lag still shows when ingest is stuck or gone."""
 
+import math
 import threading
 from contextlib import closing, suppress
+
+import structlog
 
 from worker import kafka
 from worker.errors import UnavailableError
@@ -10,6 +13,7 @@ from worker.store.connection import memory, reaching
 from worker.store.store import Store
 from worker.telemetry.board import Slot
 
+log = structlog.get_logger()
 _INTERVAL = 1.0
 
 
@@ -18,10 +22,15 @@ def watch(store: Store, slot: Slot, stop: threading.Event) -> None:
     positions: list[dict[str, Position]] = [{}]
 
     def look_at_redis() -> None:
-        with suppress(UnavailableError), reaching(settings):
-            positions[:] = [catalog.shard.positions() for catalog in store.catalogs]
-            nodes = [(node["used_memory"], node.get("maxmemory", 0)) for node in memory(store.client)]
-            slot["redis_used"], slot["redis_max"] = max(nodes, key=lambda node: node[0] / (node[1] or 2**60))
+        """No failure here is Kafka's. The snapshot tells of Redis's own, in `redis_up` and the log."""
+        try:
+            with suppress(UnavailableError), reaching(settings):
+                positions[:] = [catalog.shard.positions() for catalog in store.catalogs]
+                fullest = max(memory(store.client), key=lambda node: node.fullness)
+                slot["redis_used"] = math.nan if fullest.used is None else fullest.used
+                slot["redis_max"] = math.nan if fullest.limit is None else fullest.limit
+        except Exception:
+            log.exception("Looking at Redis failed unexpectedly")
 
     def counted_to(partition: Partition) -> int:
         return min(at.offset if (at := position_of(partition, shard)) else 0 for shard in positions)
@@ -31,6 +40,7 @@ def watch(store: Store, slot: Slot, stop: threading.Event) -> None:
         with closing(kafka.Topics(settings)) as topics:
             while not stop.is_set():
                 ends = topics.readable_ends(topics.partitions(settings.event_topics))
+                slot["kafka_up"] = 1
                 look_at_redis()
                 beginnings = topics.beginnings(each for each in ends if ends[each] and not counted_to(each))
                 lags = {
@@ -41,7 +51,6 @@ def watch(store: Store, slot: Slot, stop: threading.Event) -> None:
                     slot[f"lag:{role}"] = sum(
                         lag for each, lag in lags.items() if each.topic == settings.topic(role)
                     )
-                slot["kafka_up"] = 1
                 stop.wait(_INTERVAL)
 
-    kafka.keep_running(session, stop, slot, ("kafka_up", 0))
+    kafka.keep_running(session, stop, slot, ("kafka_up", 0), only_for_kafka=True)
