@@ -3,9 +3,10 @@
 import contextlib
 import json
 import resource
+import select
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
@@ -109,7 +110,8 @@ def test_a_request_must_arrive_within_30_seconds_but_a_connection_may_idle(small
 def longest_wait(worker, call):
     """Selects again and again during the call. Returns its result, and the longest that one selection waited.
 
-    A wait is the CPU time that the HTTP process spent meanwhile, which a busy machine does not stretch.
+    A wait is the CPU time that the HTTP process spent while the answer was seen not to have come. A busy
+    machine does not stretch that, whichever of the two processes it keeps waiting.
     """
     processes = psutil.Process(worker.child.pid).children()
     (server,) = [each for each in processes if any(c.status == "LISTEN" for c in each.net_connections())]
@@ -117,14 +119,18 @@ def longest_wait(worker, call):
     def spent():
         return int(Path(f"/proc/{server.pid}/schedstat").read_text().split()[0]) / 1e9
 
-    waits = []
-    with ThreadPoolExecutor(1) as pool:
+    body = b'{"experiment": "other", "arms": ["a", "b"]}'
+    address, waits = (worker.http.base_url.host, worker.http.base_url.port), [0.0]
+    with ThreadPoolExecutor(1) as pool, socket.create_connection(address) as connection:
         running = pool.submit(call)
         while not running.done():
-            before = spent()
-            answer = worker.http.post("/v1/select", json={"experiment": "other", "arms": ["a", "b"]})
-            waits.append(min(spent() - before, answer.elapsed.total_seconds()))
-            assert answer.status_code == 200
+            connection.sendall(HALF_A_HEAD + b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+            now = before = spent()
+            while not select.select([connection], [], [], 0.001)[0]:
+                waits.append(now - before)
+                now = spent()
+            assert connection.recv(4096).startswith(b"HTTP/1.1 200")
+            wait([running], 0.002)
     return running.result(), max(waits)
 
 
@@ -153,13 +159,13 @@ def test_a_heavy_call_is_answered_and_holds_up_no_other(site, policy, kind):
     body = json.dumps([{"experiment": "wide", **request} for request in requests])
     url = f"{worker.url}/v1/{path}"
     with MemoryCap(worker) as cap:
-        response, wait = longest_wait(
+        response, waited = longest_wait(
             worker, lambda: httpx.post(url, content=body, timeout=120, trust_env=False, verify=False)
         )
     rankings = [answer if path == "rank" else [answer] for answer in response.json()]
     sizes = [request.get("k", 1) for request in requests]
     assert [len({answer["arm"] for answer in ranking}) for ranking in rankings] == sizes
-    assert wait < 0.05
+    assert waited < 0.05
     assert cap.peak < 300e6
     eventually(
         lambda: sum(of["selections"] for of in worker.experiment("wide")["stats"].values()), sum(sizes)

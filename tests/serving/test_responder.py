@@ -88,15 +88,15 @@ def send_compressed(site, records):
 
 
 @pytest.mark.parametrize(
-    "requests",
+    ("arms", "requests"),
     [
-        [{"experiment": "home", "k": 1000}] * 10,
-        pytest.param([{"experiment": "home"}] * 10_000, marks=pytest.mark.slow),
+        (1000, [{"experiment": "home", "k": 1000}] * 10),
+        pytest.param(3, [{"experiment": "home"}] * 10_000, marks=pytest.mark.slow),
     ],
     ids=["rankings", "selections"],
 )
-def test_a_backlog_of_full_records_is_answered_in_bounded_memory(site, requests):
-    site.serve(roles="ingest").declare("home", map(str, range(1000)))
+def test_a_backlog_of_full_records_is_answered_in_bounded_memory(site, arms, requests):
+    site.serve(roles="ingest").declare("home", map(str, range(arms)))
     send_compressed(site, [(json.dumps(requests).encode(),)] * 300)
     worker = site.serve(roles="select")
     with MemoryCap(worker) as cap:
