@@ -104,10 +104,11 @@ class HttpProtocol(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets it
         return self._parse(b"%s %s HTTP/%s\r\n%s\r\n%s" % (method, self.url, version, b"".join(lines), rest))
 
+    # The parser calls these four for every request. They name the base class, as `super()` is slower.
     def on_message_begin(self) -> None:
         if not self.owes_request:  # it came in one read with the end of the last request
             self.owes_request, self.since = True, monotonic()
-        super().on_message_begin()
+        HttpToolsProtocol.on_message_begin(self)
 
     def on_headers_complete(self) -> None:
         self._header_bytes = 0
@@ -115,18 +116,18 @@ class HttpProtocol(HttpToolsProtocol):
             self._refuse_headers()
         if not self._is_deaf and not self.parser.should_upgrade():
             self._is_in_body = True
-            super().on_headers_complete()
+            HttpToolsProtocol.on_headers_complete(self)
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0
         if self._is_in_body:
-            super().on_body(body)
+            HttpToolsProtocol.on_body(self, body)
 
     def on_message_complete(self) -> None:
         if not self._is_in_body:
             return
         self._header_bytes, self._is_in_body, self.owes_request = 0, False, False
-        super().on_message_complete()
+        HttpToolsProtocol.on_message_complete(self)
         if len(self.pipeline) >= limits.PIPELINED_REQUESTS:
             # This one's answer closes the connection. HTTP has the client send the later ones again.
             self.cycle.keep_alive, self._is_deaf = False, True
@@ -164,7 +165,7 @@ class HttpProtocol(HttpToolsProtocol):
             self._connections.hold(self, self._header_bytes)
 
     def _forget_request(self) -> None:
-        self.cycle = self.scope = self.headers = cast(Any, None)
+        self.cycle = self.scope = self.headers = None  # type: ignore[assignment]
         self.url = b""
 
     def expire(self, now: float) -> None:

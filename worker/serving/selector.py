@@ -66,9 +66,11 @@ class Selector:
                     k = request.k
                     allowance -= len(request.arms or ()) + k * _WORK_AN_ANSWER  # a refusal costs too
                     candidates = self._candidates(experiment, request, decision_id)
+                    width = len(candidates)
+                    allowance -= work(experiment.rules, width, k) if k else width
                     # Rows are padded to the widest of their group, so only like widths go together.
-                    rows = waiting[desk, k, is_held_out, (len(candidates) >> 5).bit_length()]
-                    allowance -= work(experiment.rules, len(candidates), k) + (0 if rows else _work_of(desk))
+                    if not (rows := waiting[desk, k, is_held_out, (width >> 5).bit_length()]):
+                        allowance -= _work_of(desk)
                     rows.append((len(replies), candidates, decision_id, segment))
                     replies.append(None)
                     continue
