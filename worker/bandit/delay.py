@@ -1,35 +1,58 @@
-"""How long rewards take to arrive, learnt from the joined events."""
+"""How long rewards take to arrive, learnt from the joined events.
+
+Both the learning and its use need sums over impressions of some function of their age. To keep the
+impressions' times would cost memory without end. Instead a set of impressions is kept as its *recency*: for
+each of a few time scales, the sum of `exp(-age / scale)`. Those sums can be added to, taken from and aged,
+and any smooth function of age is close to a weighted sum of them.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from worker.bandit.evidence import Floats
+from worker.bandit.evidence import Floats, Ints
 
 BINS = 48
-# Bin b ends at ENDS[b] seconds. The store puts delays under 8 seconds in bin 0, and they count as none.
+# Bin b ends at ENDS[b] seconds.
 ENDS = 2.0 ** (np.arange(BINS) / 2)
-_AGES = np.concatenate([[0.0], ENDS])
+# From four seconds to six weeks. The last never fades, so its sum is the number of impressions.
+TIME_SCALES = np.append(4 * 2.5 ** np.arange(16), np.inf)
+# A delay this short is the pipeline's own, and too short to mislead a policy. It counts as none.
+_INSTANT_SECONDS = 8
+# The ages at which a function of age is given, and what turns its values there into weights of the recency.
+_AGES = np.append(0.0, np.geomspace(1, ENDS[-1], 200))
+_TO_WEIGHTS = np.linalg.pinv(np.exp(-_AGES[:, None] / TIME_SCALES), rcond=1e-4)
+# For each bin, the weights of how far through the bin an impression's age has got.
+_THROUGH = _TO_WEIGHTS @ np.clip((_AGES[:, None] - ENDS) / np.diff(ENDS, prepend=0.0) + 1, 0.0, 1.0)
+
+
+def delay_bins(seconds: Floats) -> Ints:
+    return np.minimum(ENDS.searchsorted(seconds, side="right"), BINS - 1) * (seconds >= _INSTANT_SECONDS)
+
+
+def recency_at(ages: Floats) -> Floats:
+    """That of one impression of each age, in seconds."""
+    return np.exp(np.multiply.outer(-ages, 1 / TIME_SCALES))
 
 
 class Delay(NamedTuple):
     arrived: Floats  # the share of the rewards that has come by the end of each bin
 
     @classmethod
-    def learn(cls, histogram: Floats, ages: Floats, impressions: Floats, older: float) -> "Delay":
-        """From the delays seen so far, `impressions` of the given `ages`, and `older` ones past all delays.
+    def learn(cls, histogram: Floats, recency: Floats) -> "Delay":
+        """From the delays seen so far, and the recency of all the joined impressions.
 
         Only an impression as old as a delay can have shown it, so each bin is weighed against those alone.
         """
-        bins = np.minimum(ENDS.searchsorted(ages, side="right"), BINS - 1)
-        through = np.clip((ages - _AGES[bins]) / (ENDS[bins] - _AGES[bins]), 0.0, 1.0)
-        inside = np.bincount(bins, impressions, BINS)
-        exposed = older + inside.sum() - inside.cumsum() + np.bincount(bins, impressions * through, BINS)
-        exposed[0] = older + inside.sum()
+        impressions = max(recency[-1], 1.0)
+        exposed = np.clip(recency @ _THROUGH, 0.0, impressions)
+        exposed[0] = impressions
         # One reward's worth of impressions more, so that the first reward in a bin is not taken for many.
-        rate = histogram / (exposed + max(exposed[0], 1.0) / histogram.sum())
+        rate = histogram / (exposed + impressions / histogram.sum())
         return cls(rate.cumsum() / rate.sum())
 
-    def by(self, ages: Floats) -> Floats:
-        """The share of an impression's expected reward that has come by each age, in seconds."""
-        return np.interp(ages, ENDS, self.arrived)
+    def awaited(self, half_life: float = np.inf) -> Floats:
+        """The weights that turn a recency into how many impressions' worth of reward is still to come."""
+        still_to_come = 1 - np.interp(_AGES, ENDS, self.arrived)
+        weights: Floats = _TO_WEIGHTS @ (still_to_come * np.exp2(-_AGES / half_life))
+        return weights

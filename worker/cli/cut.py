@@ -6,7 +6,7 @@ from worker.cli.options import with_settings
 from worker.cli.output import moment, no_experiment, print_table, printable
 from worker.schema.time import parse_moment
 from worker.settings import Settings
-from worker.store.buckets import apply_cut, plan_cut
+from worker.store.removal import apply_cut, plan_cut
 from worker.store.store import Store
 
 
@@ -34,7 +34,7 @@ def command(settings: Settings, experiment: str, start: float, end: float, yes: 
     if cut.end > time.time():
         click.echo(f"Impressions still to come before {moment(cut.end)} are cut as well.")
     if yes:
-        apply_cut(catalog, experiment, cut, time.time())
+        apply_cut(catalog, experiment, cut)
     click.echo(
         "These are cut." if yes else "Nothing was changed. Add --yes to cut these; it cannot be undone."
     )

@@ -18,6 +18,7 @@ COMMANDS = {
     "pause": "Stop choosing an arm.",
     "resume": "Choose a paused arm again.",
     "cut": "Take a time range out of an experiment's statistics.",
+    "forget": "Free junk arms or segments from the caps.",
     "check": "Try the settings and say what to mend.",
     "peek": "Show how the newest records would be read; writes nothing.",
     "dead-letters": "List refused events by reason, or retry them.",

@@ -15,13 +15,17 @@ from worker.store.store import Store
 from worker.telemetry import logs
 
 
-def _reports(settings: Settings, name: str | None, segment: str = "") -> list[Report]:
+def read_snapshot(settings: Settings, name: str | None) -> Snapshot:
     logs.configure()
     snapshot = Snapshot(Store(settings, create=False), only=name)
     asyncio.run(snapshot.load())
     if not snapshot.read_at:
         raise UnavailableError("the store could not be read")
-    found = [each for each in snapshot.experiments() if name in (None, each.name)]
+    return snapshot
+
+
+def _reports(settings: Settings, name: str | None, segment: str = "") -> list[Report]:
+    found = [each for each in read_snapshot(settings, name).experiments() if name in (None, each.name)]
     if name is not None and not found:
         raise no_experiment(name)
     if segment and not (found := [each for each in found if segment in each.tally.segments]):

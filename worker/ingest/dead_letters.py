@@ -10,7 +10,8 @@ import structlog
 from kafka.errors import MessageSizeTooLargeError
 
 from worker import kafka
-from worker.ingest.writer import Refusals, places
+from worker.ingest.acceptance import Refusals
+from worker.ingest.writer import places
 from worker.schema.batch import INDEX_BITS, Batch, Partition, split_place
 from worker.schema.limits import DEAD_LETTER_BYTES
 from worker.settings import Settings

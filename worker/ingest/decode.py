@@ -1,5 +1,6 @@
 """From Kafka records to a batch of events. Work is done by column, and names are checked once a batch."""
 
+import sys
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -21,6 +22,7 @@ from worker.schema.batch import (
     REWARD,
     Batch,
     Cell,
+    SeenCells,
 )
 from worker.schema.documents import JSON_ERRORS, split_array, strip
 from worker.schema.events import Mapping, Shape, read_mapping, type_word
@@ -29,6 +31,8 @@ from worker.schema.timestamps import record_times
 from worker.settings import Settings
 
 _LONG_BYTES = 1 << 20
+# The cells that were seen are remembered up to this size, which holds as many as the default cap allows.
+_REMEMBERED_BYTES, _BYTES_A_CELL = 64 << 20, 280
 _NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
@@ -37,7 +41,7 @@ def split(records: Records) -> Batch:
     values, events = records.values, np.zeros(len(records.values), EVENT)
     events["partition"], events["place"] = records.partition, records.offsets << INDEX_BITS
     events["time"] = record_times(records.times)
-    batch = Batch(list(records.ends), events, values, [Cell()], {})
+    batch = Batch(list(records.ends), events, values, {})
     longest = limits.RECORD_BYTES
     if all(type(value) is bytes and value and value[0] == 123 and len(value) <= longest for value in values):
         return batch  # each starts with "{"
@@ -96,14 +100,17 @@ def _split_long(array: bytes) -> list[bytes]:
 
 
 class _Cells(dict[Any, int]):
-    """Numbers the cells of a batch by their fields as written. A bad one gets minus its problem's number."""
+    """Numbers cells by their fields as written, batch after batch. A bad one gets minus its problem's number."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._cells = batch.cells
+    def __init__(self) -> None:
+        self.seen = SeenCells()
         self.problems = [Problem("", "")]
+        self.size = 0  # roughly, in bytes
 
     def __missing__(self, written: tuple[Any, ...]) -> int:
-        experiment, arm, segment, group = written
+        # Wide traffic has many cells but few names, so they share their strings.
+        written = experiment, arm, segment, group = tuple(map(self._shared, written))
+        self.size += _BYTES_A_CELL
         try:
             cell = Cell(
                 limits.optional_name(experiment, "experiment"),
@@ -115,14 +122,22 @@ class _Cells(dict[Any, int]):
             self[written] = -len(self.problems)
             self.problems.append(Problem("invalid_field", str(error)))
         else:
-            self[written] = len(self._cells)
-            self._cells.append(cell)
+            self[written] = len(self.seen)
+            self.seen.append(cell)
         return self[written]
+
+    def _shared(self, name: Any) -> Any:
+        if type(name) is not str:
+            return name
+        shared = sys.intern(name)
+        self.size += sys.getsizeof(name) * (shared is name)
+        return shared
 
 
 class Decoder:
     def __init__(self, settings: Settings, mapping: Mapping | None = None) -> None:
         mapping = mapping or read_mapping(settings.mapping)
+        self._cells = _Cells()
         self._type = Shape({"type": mapping.type})
         self._shapes = {
             IMPRESSION: Shape(mapping.impressions.sources()),
@@ -151,7 +166,9 @@ class Decoder:
             rows = np.flatnonzero(of_topic[events["partition"]] & (events["kind"] != BAD))
             kinds = self._kinds.get(topic, BAD)
             events["kind"][rows] = self._read_types(batch, rows, kinds) if isinstance(kinds, dict) else kinds
-        cells = _Cells(batch)
+        if self._cells.size > _REMEMBERED_BYTES:
+            self._cells = _Cells()
+        cells, batch.cells = self._cells, self._cells.seen
         for kind, shape in self._shapes.items():
             if len(rows := np.flatnonzero(events["kind"] == kind)):
                 _read_fields(batch, rows, shape, kind, cells)
@@ -218,7 +235,8 @@ def _read_fields(batch: Batch, rows: Ints, shape: Shape, kind: int, cells: _Cell
     for row, number in zip(rows[cell < 0].tolist(), cell[cell < 0].tolist(), strict=True):
         batch.problems.setdefault(row, cells.problems[-number])
     events["cell"][rows] = cell = cell.clip(0)
-    require("experiment", np.array([not each.experiment for each in batch.cells])[cell])
+    batch.cells.index_new()
+    require("experiment", batch.cells.experiment_of[cell] == 0)
 
     ids = [b"" if each is None else f"{each}".encode() for each in map(shape.getter("decision_id"), parsed)]
     lengths = np.fromiter(map(len, ids), np.intp, size)
@@ -227,7 +245,7 @@ def _read_fields(batch: Batch, rows: Ints, shape: Shape, kind: int, cells: _Cell
     events["joined"][rows] = joined = lengths > 0
     events["id"][rows] = np.fromiter(map(xxh3_64_intdigest, ids), np.uint64, size)
 
-    no_arm = np.array([not each.arm for each in batch.cells])[cell]
+    no_arm = ~batch.cells.has_arm[cell]
     if kind == IMPRESSION:
         require("arm", no_arm)
     else:

@@ -17,12 +17,12 @@ from worker.ingest.offsets import Offsets, Targets
 from worker.ingest.records import Records, unpack
 from worker.ingest.source import Source
 from worker.ingest.upkeep import Upkeep
-from worker.ingest.writer import ShardWriter, reached
+from worker.ingest.writer import reached
 from worker.kafka import RebuildError
-from worker.schema.batch import EVENT, INDEX_BITS, Batch, Cell, Partition, Position
+from worker.schema.batch import INDEX_BITS, Batch, Partition, Position
 from worker.schema.timestamps import record_times
 from worker.settings import Settings
-from worker.store.shard import StaleError
+from worker.store.session import StaleError
 from worker.store.startup import wait_for_store
 from worker.store.store import Store
 from worker.telemetry.board import Slot
@@ -78,7 +78,9 @@ class Ingest:
         group = settings.group or f"{settings.namespace}.{store.id}"
         self._source = Source(settings, topics, partitions, group, stack)
         self._dead_letters = DeadLetters(settings, topics, stack)
-        self._upkeep = Upkeep(store, topics, partitions)
+        for each in offsets:
+            each.writer.partitions = partitions
+        self._upkeep = Upkeep([each.writer for each in offsets], topics, partitions)
         self._clocks, self._pace = Clocks(), Pace(time.time())
         self._ends: dict[Partition, int] = {}
         self._next_tick = 0.0
@@ -116,13 +118,16 @@ class Ingest:
             return
         for records in unpack(polled):
             self._count(self._decoder.decode(split(records)), self._targets(records))
+            self._upkeep.step(self._source.mine, is_tick=False)
             if time.monotonic() > started + _LONGEST_STEP:
                 self._source.seek({each: self._position(each).offset for each in polled})
                 break
         if is_tick and self._source.mine:
             # Clocks move without records, and offsets pass the markers of transactions.
             idle = {each: self._target(each, self._source.offset(each), []) for each in self._source.mine}
-            self._count(Batch([], np.zeros(0, EVENT), [], [Cell()], {}), idle)
+            for offsets in self._offsets:
+                offsets.writer.note(offsets.moves(moves := offsets.ahead_of(idle)))
+                offsets.moved(moves)
             self._source.commit({each: self._position(each).offset for each in self._source.mine})
         if is_tick or self._pace.has_backlog:
             self._keep_pace()
@@ -167,15 +172,14 @@ class Ingest:
     def _count(self, batch: Batch, targets: Targets) -> None:
         stamp(batch, [targets[partition].clock for partition in batch.partitions], time.time())
         for offsets in self._offsets:
-            writer, left = ShardWriter(offsets.catalog, batch), targets
-            for rows in writer.chunks():
+            left = targets
+            for rows in offsets.writer.chunks(batch):
                 reach = self._reach(batch, int(rows[-1]) + 1 if len(rows) else 0, left)
                 moves = offsets.ahead_of(reach)
                 unread = rows[reached(batch, rows, offsets.positions)]
-                counted = writer.ingest(unread, offsets.swaps(moves), self._dead_letters.send)
+                offsets.writer.ingest(batch, unread, offsets.moves(moves), self._dead_letters.send)
                 offsets.moved(moves)
                 left = {each: at for each, at in left.items() if reach.get(each) != at}
-                self._upkeep.counted(offsets.catalog, counted)
 
     def _reach(self, batch: Batch, done: int, targets: Targets) -> Targets:
         """The positions after the batch's first `done` rows. One may lie inside a record."""

@@ -1,16 +1,14 @@
 """Where reading stands. Redis's offsets decide; Kafka's committed ones are only for lag tools."""
 
 import math
-import time
 
-import numpy as np
 import structlog
 from msgspec.structs import replace
 
-from worker.schema.batch import EVENT, INDEX_BITS, Partition, Position, position_of
+from worker.ingest.writer import Move, ShardWriter
+from worker.schema.batch import INDEX_BITS, Cutoff, Cutoffs, Partition, Position, is_same_topic, position_of
 from worker.schema.definitions import Record
 from worker.store.catalog import Catalog
-from worker.store.counting import Changes, Swap, count
 
 log = structlog.get_logger()
 Targets = dict[Partition, Position]
@@ -20,7 +18,7 @@ class Offsets:
     """One shard's stored positions, as this process believes them to be. Each write checks the belief."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+        self.catalog, self.writer = catalog, ShardWriter(catalog)
         self.positions: dict[str, Position] = {}
 
     def resume(
@@ -54,25 +52,29 @@ class Offsets:
                 rewound.add(partition)
             # A topic that has just got an id is known by it from now on.
             targets[partition] = position._replace(topic_id=partition.topic_id)
-        self._update_purges(targets, rewound)
-        changes = Changes(self.swaps(targets), [], {"skipped": 0 if self.catalog.shard.index else skipped})
-        while not count(self.catalog, np.zeros(0, EVENT), [], changes, time.time()).done:
-            self.catalog.sync()
+        self._update_cutoffs(targets, rewound)
+        self.writer.note(self.moves(targets), skipped=0 if self.catalog.shard.index else skipped)
         self.moved(targets)
 
-    def _update_purges(self, targets: Targets, rewound: set[Partition]) -> None:
-        """Purges follow a topic's id, and what is written in place of lost records comes after them all."""
+    def _update_cutoffs(self, targets: Targets, rewound: set[Partition]) -> None:
+        """Cutoffs follow a topic's id, and what is written in place of lost records comes after them all."""
+
+        def moved(cutoffs: Cutoffs) -> Cutoffs:
+            for partition, target in targets.items():
+                if (old := cutoffs.get(partition.topic)) and is_same_topic(old.topic_id, partition.topic_id):
+                    is_lost = partition in rewound and old.places.get(partition.number, 0) > target.place
+                    places = old.places | {partition.number: target.place} if is_lost else old.places
+                    cutoffs = cutoffs | {partition.topic: Cutoff(partition.topic_id, places)}
+            return cutoffs
 
         def updated(record: Record) -> Record:
-            before = {key: Position.parse(text) for key, text in record.purged_before.items()}
-            for partition, target in targets.items():
-                if purged := position_of(partition, before):
-                    is_lost = partition in rewound and purged.place > target.place
-                    before[partition.key] = target if is_lost else purged._replace(topic_id=target.topic_id)
-            return replace(record, purged_before={key: str(position) for key, position in before.items()})
+            forgotten = {
+                key: replace(each, before=moved(each.before)) for key, each in record.forgotten.items()
+            }
+            return replace(record, purged_before=moved(record.purged_before), forgotten=forgotten)
 
-        for name, record in self.catalog.records.items():
-            if record.purged_before and updated(record) != record:
+        for name, record in list(self.catalog.records.items()):
+            if (record.purged_before or record.forgotten) and updated(record) != record:
                 self.catalog.edit(name, updated)
 
     def ahead_of(self, targets: Targets) -> Targets:
@@ -83,8 +85,8 @@ class Offsets:
             for (partition, old), new in zip(stored.items(), targets.values(), strict=True)
         }
 
-    def swaps(self, targets: Targets) -> list[Swap]:
-        return [(each.key, str(self.positions.get(each.key, "")), str(new)) for each, new in targets.items()]
+    def moves(self, targets: Targets) -> dict[str, Move]:
+        return {each.key: Move(self.positions.get(each.key), new) for each, new in targets.items()}
 
     def moved(self, targets: Targets) -> None:
         self.positions |= {partition.key: target for partition, target in targets.items()}

@@ -10,16 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from worker.ingest.acceptance import Refusals
 from worker.ingest.clocks import stamp
 from worker.ingest.dead_letters import Letter, read_letters
 from worker.ingest.decode import Decoder
-from worker.ingest.writer import Refusals, ShardWriter
-from worker.schema.batch import EVENT, Batch, Cell
+from worker.ingest.writer import ShardWriter
+from worker.schema.batch import EVENT, Batch
 from worker.schema.requests import Problem
 from worker.schema.timestamps import record_times
 from worker.settings import Settings
 from worker.store.ledger import Ledger
-from worker.store.shard import StaleError
+from worker.store.session import StaleError
 from worker.store.store import Store
 
 
@@ -28,8 +29,10 @@ def outstanding(store: Store, reason: str | None) -> Iterator[list[Letter]]:
     seen: set[tuple[str, str, int]] = set()
     for letters in read_letters(store.settings):
         wanted = {(each.partition, each.place): each for each in letters if reason in (None, each.reason)}
-        ledgers = [Ledger(catalog.shard, list(wanted)) for catalog in store.catalogs]
-        page = []
+        ledgers, page = [], []
+        for catalog in store.catalogs:
+            with catalog.shard.session() as session:
+                ledgers.append(Ledger(session, list(wanted)))
         for place, letter in wanted.items():
             key = (letter.partition.key, letter.partition.topic_id, letter.place)
             if key not in seen and any(ledger[place] for ledger in ledgers):
@@ -49,7 +52,7 @@ def _batch(letters: list[Letter], topics: list[str]) -> Batch:
         for row, letter in enumerate(letters)
         if letter.is_cut or letter.reason in ("empty", "too_large") or letter.partition.topic not in topics
     }
-    return Batch(list(numbers), events, [letter.value for letter in letters], [Cell()], problems)
+    return Batch(list(numbers), events, [letter.value for letter in letters], problems)
 
 
 def _as_served(store: Store) -> tuple[Settings, Decoder]:
@@ -68,19 +71,19 @@ def _as_served(store: Store) -> tuple[Settings, Decoder]:
 def retry(store: Store, reason: str | None) -> tuple[int, Counter[str]]:
     """How many events now count, and how many are still refused for each reason."""
     settings, decoder = _as_served(store)
-    counted, still = 0, Counter[str]()
+    counted, still, writers = 0, Counter[str](), list(map(ShardWriter, store.catalogs))
     for letters in filter(None, outstanding(store, reason)):
         batch = decoder.decode(_batch(letters, settings.event_topics))
         stamp(batch, [int(time.time())] * len(batch.partitions), time.time())
         tried, refusals = set[int](), Refusals()
-        for writer in (ShardWriter(catalog, batch) for catalog in store.catalogs):
-            for rows in writer.chunks():
+        for writer in writers:
+            for rows in writer.chunks(batch):
                 while True:
                     try:
-                        waiting, refused = writer.retry(rows)
+                        waiting, refused = writer.retry(batch, rows)
                         break
-                    except StaleError:  # ingest, or another retry, has just changed the ledger
-                        writer.catalog.sync()
+                    except StaleError:  # the lease was lost; the ledger says what is still to do
+                        continue
                 tried.update(waiting)
                 refusals |= refused
         counted += len(tried) - len(refusals)

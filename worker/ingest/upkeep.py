@@ -1,62 +1,79 @@
-"""Chores between batches, in small steps: the join table, aging time buckets, the ledger of refusals."""
+"""Chores between batches, in small steps. A shard's fall to whoever reads the partition of its number."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 from worker import kafka
+from worker.ingest.writer import ShardWriter
 from worker.schema.batch import Partition
-from worker.store import buckets, expiry, ledger
-from worker.store.catalog import Catalog
-from worker.store.store import Store
+from worker.store import ledger, upkeep
+from worker.store.history import HOUR
+from worker.store.session import StaleError
+from worker.store.upkeep import Steps
 
-_EVENTS_A_SWEEP = 1500
-_STEPS = 6  # enough to keep up with the events between two sweeps
-_TIDYING_SECONDS = 0.02
+_LEAST_SECONDS = 0.02
+_EARLY = 0.2  # a tick begins a chore that is almost due, since the next tick is a second away
+
+
+@dataclass
+class _Chore:
+    partition: Partition
+    begin: Callable[[], Steps]
+    every: float
+    due: float = 0.0
+    steps: Steps | None = None
 
 
 class Upkeep:
-    def __init__(self, store: Store, topics: kafka.Topics, partitions: list[Partition]) -> None:
-        self._store, self._topics, self._partitions = store, topics, partitions
-        self._unswept = dict.fromkeys(store.catalogs, 0)
-        self._behind: set[Catalog] = set()
-        self._tidying: Iterator[None] | None = None
-        self._next_pruning = time.monotonic() + 60
+    def __init__(self, writers: list[ShardWriter], topics: kafka.Topics, partitions: list[Partition]) -> None:
+        self._topics, self._partitions = topics, partitions
+        kinds: list[tuple[Callable[[ShardWriter], Steps], float]] = [  # the most urgent first
+            (lambda writer: upkeep.publish(writer.catalog), 1 + _EARLY / 2),
+            (_sweep, 1),
+            (lambda writer: upkeep.fold(writer.catalog), upkeep.FOLD_SECONDS),
+            (lambda writer: upkeep.recount_outdated(writer.catalog), 1),
+            (lambda writer: upkeep.age(writer.catalog), 60),
+            (self._prune_ledger, HOUR),
+        ]
+        self._chores = [
+            _Chore(partitions[index % len(partitions)], partial(begin, writer), every)
+            for begin, every in kinds
+            for index, writer in enumerate(writers)
+        ]
+        self._last_step = time.monotonic()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._behind or self._tidying)
-
-    def counted(self, catalog: Catalog, events: int) -> None:
-        self._unswept[catalog] += events
-        if self._unswept[catalog] >= _EVENTS_A_SWEEP:
-            self._sweep(catalog)
+        return any(chore.steps for chore in self._chores)
 
     def step(self, mine: list[Partition], is_tick: bool) -> None:
-        """Chores that no event calls for fall to whoever reads the first partition."""
-        is_janitor = self._partitions[0] in mine
-        for catalog in self._store.catalogs if is_tick and is_janitor else list(self._behind):
-            self._sweep(catalog)
-        if is_tick and is_janitor:
-            self._tidying = self._tidying or self._tidy()
-        if self._tidying:
-            tidying, self._tidying, until = self._tidying, None, time.monotonic() + _TIDYING_SECONDS
-            for _ in tidying:
-                if time.monotonic() > until:
-                    self._tidying = tidying
-                    break
+        """Takes at most about as long as the work since the last step did, so it keeps up with a backlog."""
+        now = time.monotonic()
+        until = now + min(max(now - self._last_step, _LEAST_SECONDS), 0.25)
+        for chore in self._chores:
+            if not chore.steps and now + _EARLY * is_tick >= chore.due and chore.partition in mine:
+                chore.steps, chore.due = chore.begin(), now + chore.every
+        for chore in self._chores:
+            while chore.steps and time.monotonic() < until:
+                steps, chore.steps = chore.steps, None
+                try:
+                    next(steps)
+                    chore.steps = steps
+                except (StopIteration, StaleError):  # stale: another process has done it, or Redis lost it
+                    pass
+        self._last_step = time.monotonic()
 
-    def _sweep(self, catalog: Catalog) -> None:
-        self._unswept[catalog] = 0
-        self._behind.add(catalog)
-        if not all(expiry.sweep(catalog, self._partitions) for _ in range(_STEPS)):
-            self._behind.remove(catalog)
+    def _prune_ledger(self, writer: ShardWriter) -> Steps:
+        with writer.catalog.shard.session() as session:
+            is_empty = not session.call("HLEN", session.keys["refused"])
+        if not is_empty:
+            ledger.forget_before(writer.catalog.shard, self._topics.beginnings(self._partitions))
+        yield
 
-    def _tidy(self) -> Iterator[None]:
-        for catalog in self._store.catalogs:
-            for experiment in buckets.due(catalog, time.time()):
-                yield from buckets.tidy(catalog, experiment, time.time())
-        if time.monotonic() > self._next_pruning:
-            self._next_pruning = time.monotonic() + buckets.HOUR
-            beginnings = self._topics.beginnings(self._partitions)
-            for catalog in self._store.catalogs:
-                ledger.forget_before(catalog.shard, beginnings)
+
+def _sweep(writer: ShardWriter) -> Steps:
+    while writer.needs_sweep:
+        writer.note({})
+        yield

@@ -1,31 +1,39 @@
-"""A batch into the store: for each shard, refuse what must be refused, then count the rest."""
+"""A batch into one shard: refuse what must be refused, then count the rest and move the offsets together."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import structlog
 
 from worker.bandit.evidence import Bools, Ints
-from worker.schema import limits
-from worker.schema.batch import BAD, OTHER_TYPE, REWARD, Batch, Position, position_of
-from worker.schema.requests import Problem
+from worker.ingest.acceptance import Acceptance, Refusals, Sorted
+from worker.schema.batch import (
+    BAD,
+    OTHER_TYPE,
+    REWARD,
+    Batch,
+    Partition,
+    Position,
+    parse_positions,
+    position_of,
+)
 from worker.store.catalog import Catalog
-from worker.store.counting import Changes, Swap, count
-from worker.store.keys import shard_of
+from worker.store.counting import NOTHING, count, watermark
+from worker.store.lease import Lease
 from worker.store.ledger import Ledger, Place
+from worker.store.session import StaleError, hset_all
 
 log = structlog.get_logger()
-Refusals = dict[int, Problem]
+_EVENTS_A_COMMIT = 8000
 
-# About how many microseconds of Redis one script call may take, and what each thing in it takes.
-_CALL, _EVENT, _REWARD, _CELL_MINUTE, _EXPERIMENT = 11_000, 4, 16, 20, 40
-_CAPS = {
-    "arms": f"the experiment has reached the limit of {limits.ARMS_PER_EXPERIMENT} arms",
-    "experiments": "the cap on undeclared experiments (--max-experiments) is reached: declare this one",
-    "cells": "the cap on cells (--max-cells) is reached: declare this arm",
-}
+
+class Move(NamedTuple):
+    """Where this process believes a partition to stand, and where it is to stand."""
+
+    old: Position | None
+    new: Position
 
 
 def places(batch: Batch, rows: list[int]) -> list[Place]:
@@ -42,120 +50,97 @@ def reached(batch: Batch, rows: Ints, positions: dict[str, Position]) -> Bools:
 
 
 class ShardWriter:
-    """Writes one batch to one shard. Events without an experiment are the first shard's to account for."""
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog, self._acceptance = catalog, Acceptance(catalog)
+        # Every partition of the event topics. Join state is freed by the slowest, and not while this is empty.
+        self.partitions: list[Partition] = []
+        self.needs_sweep = False
+        self._failed_commits = 0
 
-    def __init__(self, catalog: Catalog, batch: Batch) -> None:
-        self.catalog, self._batch = catalog, batch
-        shard = catalog.shard
-        numbers: dict[str, int] = {}
-        self._experiment = np.array(
-            [numbers.setdefault(cell.experiment, len(numbers)) for cell in batch.cells]
+    def chunks(self, batch: Batch) -> Iterator[Ints]:
+        """All the batch's rows, as many at a time as one commit should take; at least one chunk."""
+        work = np.flatnonzero(self._is_mine(batch, slice(None)) | (batch.events["kind"] == BAD))
+        firsts = [some[0] for some in np.array_split(work, len(work) // _EVENTS_A_COMMIT + 1)[1:]]
+        return iter(np.split(np.arange(len(batch.events)), firsts))
+
+    def ingest(
+        self, batch: Batch, rows: Ints, moves: dict[str, Move], dead_letter: Callable[[Batch, Refusals], None]
+    ) -> None:
+        """Kafka has each dead letter before the offsets pass it."""
+        kinds = batch.events["kind"][rows[self._is_mine(batch, rows)]]
+        counters = Counter(
+            events=len(kinds), rewards=int((kinds == REWARD).sum()), ignored=int((kinds == OTHER_TYPE).sum())
         )
-        owners = np.array([shard_of(name, shard.of) if name else 0 for name in numbers])
-        self._is_mine = (owners == shard.index)[self._experiment]
+        counters.update(commits=int(len(kinds) > 0), retries=self._failed_commits)
+        self._failed_commits += bool(len(kinds))
+        with self.catalog.leased() as lease:
+            reached_time = self._check(lease, moves)
+            accepted, refusals, more = self._sort(lease, batch, rows)
+            if refusals:
+                is_mine = self._is_mine(batch, np.array(list(refusals)))
+                own = {
+                    row: problem
+                    for (row, problem), mine in zip(refusals.items(), is_mine, strict=True)
+                    if mine
+                }
+                if own:
+                    dead_letter(batch, own)
+                counters.update(f"rejected:{problem.code}" for problem in own.values())
+                # Every shard notes an event that could not be read: any may turn out to be its shard.
+                ledger = Ledger(lease.session, refused := places(batch, list(refusals)))
+                for place in refused:
+                    ledger[place] = True
+                lease.writes += ledger.writes()
+            self._stage_moves(lease, moves, reached_time)
+            self.needs_sweep = count(self.catalog, lease, accepted, reached_time, dict(counters) | more)
+        self._failed_commits = 0
 
-    def chunks(self) -> Iterator[Ints]:
-        """All the batch's rows, as many at a time as one script call should take; at least one chunk."""
-        events, start = self._batch.events, 0
-        work = np.flatnonzero(self._is_mine[events["cell"]] | (events["kind"] == BAD))
-        while True:
-            some = events.take(work[: _CALL // _EVENT])
-            costs = np.where(some["kind"] == REWARD, _REWARD, _EVENT)
-            costs[np.unique(some["time"] // 60_000 << 31 | some["cell"], return_index=True)[1]] += (
-                _CELL_MINUTE
-            )
-            costs[np.unique(self._experiment[some["cell"]], return_index=True)[1]] += _EXPERIMENT
-            work = work[costs.cumsum().searchsorted(_CALL, side="right") :]
-            yield np.arange(start, start := int(work[0]) if len(work) else len(events))
-            if not len(work):
-                return
+    def note(self, moves: dict[str, Move], **counters: int) -> None:
+        """A commit without events. It also sweeps the join table."""
+        with self.catalog.leased() as lease:
+            reached_time = self._check(lease, moves)
+            self._stage_moves(lease, moves, reached_time)
+            self.needs_sweep = count(self.catalog, lease, NOTHING, reached_time, counters)
 
-    def ingest(self, rows: Ints, offsets: list[Swap], dead_letter: Callable[[Batch, Refusals], None]) -> int:
-        """Returns how many were this shard's. Kafka has each dead letter before the offsets pass it."""
-        events, sent = self._batch.events, set[int]()
-        mine = rows[self._is_mine[events["cell"][rows]]]
-        others, rewards = (int((events["kind"][mine] == kind).sum()) for kind in (OTHER_TYPE, REWARD))
-        read = {"events": len(mine), "rewards": rewards, "ignored": others}
-
-        def changes(refusals: Refusals) -> Changes:
-            own = {row: problem for row, problem in refusals.items() if self._is_mine[events["cell"][row]]}
-            if new := {row: problem for row, problem in own.items() if row not in sent}:
-                dead_letter(self._batch, new)
-                sent.update(new)
-            # Every shard notes an event that could not be read: any may turn out to be its shard.
-            ledger = Ledger(self.catalog.shard, refused := places(self._batch, list(refusals)))
-            for place in refused:
-                ledger[place] = True
-            counters = Counter(f"rejected:{problem.code}" for problem in own.values())
-            return Changes(offsets, ledger.swaps(), read | counters)
-
-        self._count(rows, changes)
-        return len(mine)
-
-    def retry(self, rows: Ints) -> tuple[list[int], Refusals]:
+    def retry(self, batch: Batch, rows: Ints) -> tuple[list[int], Refusals]:
         """Counts the rows that this shard once refused and now accepts. Returns those tried, and refused."""
-        place_of = dict(zip(rows.tolist(), places(self._batch, rows.tolist()), strict=True))
-        ledger = Ledger(self.catalog.shard, list(place_of.values()))
-        waiting = [row for row, place in place_of.items() if ledger[place]]
-
-        def changes(refusals: Refusals) -> Changes:
+        place_of = dict(zip(rows.tolist(), places(batch, rows.tolist()), strict=True))
+        with self.catalog.leased() as lease:
+            ledger = Ledger(lease.session, list(place_of.values()))
+            waiting = [row for row, place in place_of.items() if ledger[place]]
+            accepted, refusals, counters = self._sort(lease, batch, np.array(waiting, np.intp))
             for row in waiting:
                 ledger[place_of[row]] = row in refusals
-            return Changes([], ledger.swaps(), {})
+            lease.writes += ledger.writes()
+            count(self.catalog, lease, accepted, 0, counters)
+        return waiting, refusals
 
-        return waiting, self._count(np.array(waiting, np.intp), changes)
+    def _is_mine(self, batch: Batch, rows: Ints | slice) -> Bools:
+        lookup = self._acceptance.lookup
+        lookup.extend(batch.cells)
+        return lookup.is_mine[batch.cells.experiment_of[batch.events["cell"][rows]]]
 
-    def _count(self, rows: Ints, changes: Callable[[Refusals], Changes]) -> Refusals:
-        batch = self._batch
-        kinds, cells = batch.events["kind"][rows], batch.events["cell"][rows]
-        refusals = {row: batch.problems[row] for row in rows[kinds == BAD].tolist()}
-        rows = rows[self._is_mine[cells] & (kinds <= REWARD)]
-        while True:
-            config = self.catalog.config
-            wanted, out_of_range = judge(self.catalog, batch, rows)
-            # A dead letter cannot be taken back. So it is written only by the latest definitions,
-            # and its event stays refused, for a retry to count, even if they change a moment later.
-            if out_of_range:
-                self.catalog.sync()
-                if self.catalog.config != config:
-                    continue
-            refusals |= out_of_range
-            wanted = wanted[~np.isin(wanted, list(refusals))] if refusals else wanted
-            events = batch.events.take(wanted)
-            outcome = count(self.catalog, events, batch.cells, changes(refusals), time.time())
-            if outcome.unsegmented:
-                log.warning("Counting events without their segment: --max-segments or --max-cells is reached")
-            if outcome.done:
-                return refusals
-            needs_cell = (events["kind"] != REWARD) | ~events["joined"]
-            for row, cell in zip(
-                wanted[needs_cell].tolist(), events["cell"][needs_cell].tolist(), strict=True
-            ):
-                if cap := outcome.capped.get(cell):
-                    refusals[row] = Problem(f"too_many_{cap}", _CAPS[cap])
-            if not outcome.capped:
-                self.catalog.sync()
+    def _sort(self, lease: Lease, batch: Batch, rows: Ints) -> Sorted:
+        kinds = batch.events["kind"][rows]
+        found = self._acceptance.sort(lease, batch, rows[self._is_mine(batch, rows) & (kinds <= REWARD)])
+        found.refusals.update({row: batch.problems[row] for row in rows[kinds == BAD].tolist()})
+        if found.counters["unsegmented"]:
+            log.warning("Counting events without their segment: --max-segments or --max-cells is reached")
+        return found
 
+    def _check(self, lease: Lease, moves: dict[str, Move]) -> int:
+        """Checks that the partitions stand where the batch begins, and returns the watermark before it.
 
-def judge(catalog: Catalog, batch: Batch, rows: Ints) -> tuple[Ints, Refusals]:
-    """By the definitions in force: the rows to count, and those refused. Purged events are neither."""
-    cells, rewards = batch.events["cell"][rows], batch.events["reward"][rows]
-    used = np.flatnonzero(np.bincount(cells)).tolist()
-    names = [batch.cells[cell].experiment for cell in used]
-    kept = np.ones(len(rows), bool)
-    for name in set(names):
-        if before := catalog[name].purged_before:
-            purged = {key: Position.parse(text) for key, text in before.items()}
-            numbers = [cell for cell, its in zip(used, names, strict=True) if its == name]
-            kept &= reached(batch, rows, purged) | ~np.isin(cells, numbers)
-    ranges = np.zeros((len(batch.cells), 2))  # right for the other cells too, as every range holds 0
-    for cell in np.unique(cells[rewards != 0]).tolist():
-        ranges[cell] = catalog[batch.cells[cell].experiment].reward_range
-    in_range = (ranges[cells, 0] <= rewards) & (rewards <= ranges[cells, 1])
-    refusals = {}
-    for at in np.flatnonzero(kept & ~in_range).tolist():
-        message = (
-            f"`reward` is {rewards[at]}, outside the experiment's reward_range {ranges[cells[at]].tolist()}"
-        )
-        refusals[int(rows[at])] = Problem("reward_out_of_range", message)
-    return rows[kept & in_range], refusals
+        This one comparison stops a batch that was counted though its reply was lost, a consumer that has lost
+        its partition, and a batch that follows one which Redis has lost.
+        """
+        stored = parse_positions(lease.session.read("offsets"))
+        if any(stored.get(key) != move.old for key, move in moves.items()):
+            raise StaleError("Redis does not stand where it stood")
+        return watermark(self.partitions, stored)
+
+    def _stage_moves(self, lease: Lease, moves: dict[str, Move], reached_time: int) -> None:
+        lease.writes += hset_all(lease.keys["offsets"], {key: str(move.new) for key, move in moves.items()})
+        if self.partitions:
+            topics = " ".join(sorted({f"{each.topic}:{each.topic_id}" for each in self.partitions}))
+            lease.writes.append(("HSET", lease.keys["meta"], "topics", topics, "watermark", reached_time))

@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from worker.bandit.delay import BINS, ENDS, Delay
+from worker.bandit.delay import BINS, ENDS, TIME_SCALES, Delay, recency_at
 from worker.bandit.evidence import Floats, Ints
+from worker.bandit.history import OLDEST
 
 # A round lasts as long as makes the mean delay five minutes. Buckets then span half a minute or a batch.
 _MEAN_SECONDS = 300.0
@@ -25,7 +26,7 @@ class LateClicks:
         self._coming = np.zeros((buckets, *shape), dtype=np.intp)
         self._ages = np.zeros(buckets)  # of each bucket's impressions, on average
         self._histograms = np.zeros((shape[0], BINS))
-        self._delays = [Delay(np.ones(BINS))] * shape[0]
+        self._weights = np.zeros((shape[0], len(TIME_SCALES)))
         self._rounds = self._learnt_at = 0
         self.impressions, self.clicks = np.zeros(shape), np.zeros(shape)
 
@@ -49,9 +50,8 @@ class LateClicks:
 
     def effective_impressions(self) -> Floats:
         """Each impression counted by the chance that its click would have come by now."""
-        arrived = np.array([delay.by(self._ages) for delay in self._delays])
-        awaited: Floats = np.einsum("brk,rb->rk", self._shown, 1 - arrived)
-        return np.maximum(self.impressions - awaited, 0.0)
+        awaited: Floats = np.einsum("brk,br->rk", self._shown, recency_at(self._ages) @ self._weights.T)
+        return self.impressions - np.clip(awaited, 0.0, self.impressions)
 
     def _deliver(self, coming: Ints, ages: Floats, seconds: float) -> None:
         chance, cells = -math.expm1(-seconds / _MEAN_SECONDS), np.flatnonzero(coming)
@@ -67,5 +67,7 @@ class LateClicks:
         self._learnt_at = self._rounds
         for run, recent in enumerate(self._shown.sum(-1).T):
             if self._histograms[run, 1:].any():
-                older = self._rounds - recent.sum()
-                self._delays[run] = Delay.learn(self._histograms[run], self._ages, recent, older)
+                # The impressions that have left the buckets are past all delays.
+                older = (self._rounds - recent.sum()) * recency_at(np.array(OLDEST))
+                recency = recent @ recency_at(self._ages) + older
+                self._weights[run] = Delay.learn(self._histograms[run], recency).awaited()

@@ -1,6 +1,7 @@
 """Decoded events in columns: the form in which they go from the decoder to the store."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +83,10 @@ class Position(NamedTuple):
         return cls(topic_id, (int(offset) << INDEX_BITS) + int(index), int(clock), int(rewinds))
 
 
+def parse_positions(stored: dict[str, str]) -> dict[str, Position]:
+    return {key: Position.parse(text) for key, text in stored.items()}
+
+
 def is_same_topic(first_id: str, second_id: str) -> bool:
     """Whether two ids that were seen under one topic name can be of one topic.
 
@@ -97,6 +102,35 @@ def position_of(partition: Partition, positions: dict[str, Position]) -> Positio
     return position if position and is_same_topic(position.topic_id, partition.topic_id) else None
 
 
+class Cutoff(NamedTuple):
+    """How far a topic had been counted when an operator removed something."""
+
+    topic_id: str
+    places: dict[int, int]  # by partition
+
+
+Cutoffs = dict[str, Cutoff]  # by topic
+
+
+def cutoffs_at(positions: dict[str, Position]) -> Cutoffs:
+    cutoffs: Cutoffs = {}
+    # The clock puts the partitions of a topic's present life first, should some be left of an earlier one.
+    for key, position in sorted(positions.items(), key=lambda each: -each[1].clock):
+        topic, _, number = key.rpartition(":")
+        if position.place:
+            cutoff = cutoffs.setdefault(topic, Cutoff(position.topic_id, {}))
+            if is_same_topic(cutoff.topic_id, position.topic_id):
+                cutoff.places[int(number)] = position.place
+    return cutoffs
+
+
+def cutoff_of(partition: Partition, cutoffs: Cutoffs) -> int:
+    """The first place that comes after the removal."""
+    cutoff = cutoffs.get(partition.topic)
+    is_same = cutoff is not None and is_same_topic(cutoff.topic_id, partition.topic_id)
+    return cutoff.places.get(partition.number, 0) if cutoff and is_same else 0
+
+
 class Cell(NamedTuple):
     """What is counted apart. A joined reward's cell gives only its experiment."""
 
@@ -106,6 +140,38 @@ class Cell(NamedTuple):
     group: str = ""
 
 
+class Numbering(dict[str, int]):
+    """Gives each name the next number. `listed` is the way back."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.listed: list[str] = []
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> int:
+        if name not in self:
+            self[name] = len(self.listed)
+            self.listed.append(name)
+        return self[name]
+
+
+class SeenCells(list[Cell]):
+    """The cells that events have named. It serves batch after batch and only grows; the first is blank."""
+
+    def __init__(self) -> None:
+        super().__init__([Cell()])
+        self.experiments = Numbering([""])
+        # By cell, as of the last `index_new`: its place in `experiments`, and whether it names an arm.
+        self.experiment_of: NDArray[np.intp] = np.zeros(1, np.intp)
+        self.has_arm: NDArray[np.bool_] = np.zeros(1, bool)
+
+    def index_new(self) -> None:
+        if new := self[len(self.has_arm) :]:
+            numbers = [self.experiments.add(cell.experiment) for cell in new]
+            self.experiment_of = np.append(self.experiment_of, numbers)
+            self.has_arm = np.append(self.has_arm, [bool(cell.arm) for cell in new])
+
+
 @dataclass
 class Batch:
     """Events in the order read, each partition's together. `values` and `problems` go by row."""
@@ -113,5 +179,5 @@ class Batch:
     partitions: list[Partition]
     events: Events
     values: list[Any]
-    cells: list[Cell]
     problems: dict[int, Problem]
+    cells: SeenCells = field(default_factory=SeenCells)

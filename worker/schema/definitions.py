@@ -1,17 +1,20 @@
 """What an operator says about an experiment."""
 
+import math
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest
 
 from worker.bandit.choice import Rules
 from worker.bandit.policies import build_policy
 from worker.errors import UserError
 from worker.schema import limits
+from worker.schema.batch import Cutoffs
 from worker.schema.documents import read_toml
 from worker.schema.time import parse_duration
 
@@ -58,22 +61,57 @@ class Definition(Struct, forbid_unknown_fields=True):
         return parse_duration(self.half_life) if isinstance(self.half_life, str) else self.half_life
 
 
+class Forgotten(Struct, frozen=True, omit_defaults=True):
+    """What one `forget` took away."""
+
+    kind: Literal["arm", "segment"]
+    names: tuple[str, ...]  # these never count again, unless they are declared arms
+    # In a rebuild or a retry, nor does an event from before the cutoffs whose name matches the glob. A cap
+    # may have refused it, so that it is not among the names. Arms that were declared then are `kept`.
+    glob: str = ""
+    before: Cutoffs = {}
+    kept: tuple[str, ...] = ()
+
+
+# A cell that had a place when a cap was reached: its arm, segment and group, and until when it had it.
+Reservation = tuple[str, str, str, int]
+
+
 class Record(Struct, frozen=True, omit_defaults=True, dict=True):
-    """All that is said of one experiment and cannot be read again from Kafka.
+    """All that is known of one experiment and cannot be read again from its events."""
 
-    It outlives its definition, so that a worker which remembers an older one does not put that back.
-    """
-
-    revision: int = 0
     definition: Definition | None = None
     paused: frozenset[str] = frozenset()
     # Spans of Unix seconds, [from, to), whose impressions and their rewards do not count.
     cuts: tuple[tuple[int, int], ...] = ()
-    # The revision of the last purge, and each partition's stored position then.
+    # The revision of the last purge, and how far the topics had been counted then.
     purge: int = 0
-    purged_before: dict[str, str] = {}
+    purged_before: Cutoffs = {}
     # What the `--experiments` file said when it was last applied.
     applied: Definition | None = None
+    forgotten: dict[str, Forgotten] = {}  # by an id of its own
+    reserved: dict[int, list[Reservation]] = {}  # by the block that they were in
+
+    @cached_property
+    def half_life(self) -> float:
+        """In seconds; infinite if counts do not fade."""
+        return (self.definition and self.definition.half_life_seconds()) or math.inf
+
+    @cached_property
+    def forgotten_arms(self) -> frozenset[str]:
+        return self._forgotten("arm").difference(self.arms)
+
+    @cached_property
+    def forgotten_segments(self) -> frozenset[str]:
+        return self._forgotten("segment")
+
+    def _forgotten(self, kind: str) -> frozenset[str]:
+        return frozenset(name for each in self.forgotten.values() if each.kind == kind for name in each.names)
+
+    @cached_property
+    def counting_rules(self) -> int:
+        """A hash of all that, when it changes, has the experiment's sums worked out anew from its history."""
+        return xxh3_64_intdigest(repr((self.half_life, self.cuts, sorted(self.forgotten))).encode())
 
     @cached_property
     def arms(self) -> dict[str, None]:

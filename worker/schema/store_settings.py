@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 
+from worker.bandit.evidence import Ints
 from worker.schema.events import Mapping
 
 
@@ -39,6 +41,28 @@ class Revised(NamedTuple):
 
 
 Stored = dict[str, Revised]
+# With a time, this names a setting that holds the window which was in force until then.
+_FORMER_WINDOW = "attribution_window until "
+
+
+class Windows:
+    """A decision keeps the attribution window that was in force at the time of its impression."""
+
+    def __init__(self, present: float, stored: Stored) -> None:
+        former = sorted(each for name, each in stored.items() if name.startswith(_FORMER_WINDOW))
+        self._ends = np.array([each.revision for each in former], np.int64)
+        self._lengths = np.round(1000 * np.array([*(each.value for each in former), present])).astype(
+            np.int64
+        )
+
+    def at(self, times: Ints) -> Ints:
+        """In milliseconds, as the times are."""
+        return self._lengths[self._ends.searchsorted(times, side="right")]
+
+    def longest_since(self, second: int) -> float:
+        """In seconds: the longest window that may still be open at that moment, or later."""
+        is_open = np.append(self._ends + 2 * self._lengths[:-1] > second * 1000, True)
+        return float(self._lengths[is_open].max() / 1000)
 
 
 def in_force(stored: Stored, defaults: dict[str, Any]) -> StoreSettings:
@@ -52,7 +76,9 @@ def revise(stored: Stored, given: dict[str, Any], defaults: dict[str, Any], now:
         old = revised.get(name, Revised(0, None))
         if old.value != value or not old.revision:
             # Revisions follow the clock, so they still grow after Redis has lost the newest.
-            revised[name] = Revised(max(old.revision + 1, int(now * 1000)), value)
+            revised[name] = new = Revised(max(old.revision + 1, int(now * 1000)), value)
+            if name == "attribution_window" and name in stored and old.value != value:
+                revised[f"{_FORMER_WINDOW}{new.revision}"] = Revised(new.revision, old.value)
     return revised
 
 

@@ -19,7 +19,8 @@ from worker.serving import page
 from worker.serving.openapi import specification
 from worker.serving.report import Figures, describe, summarise
 from worker.serving.scrape import Scraper
-from worker.serving.snapshot import INTERVAL, Snapshot
+from worker.serving.shard_snapshot import INTERVAL
+from worker.serving.snapshot import Snapshot
 from worker.telemetry.board import Slot
 
 T = TypeVar("T")

@@ -11,6 +11,7 @@ from worker.bandit.history import effective_counts, learn_delay
 from worker.bandit.segments import Pooling, learn_pooling, segment_evidence
 from worker.schema.definitions import UNDECLARED, Definition, Record
 from worker.serving.tally import Tally
+from worker.store.counts import FADED, RECENCY
 
 # What changes only with the passing of time, or with the counts of other segments, is kept this long.
 KEEP_SECONDS = 1.0
@@ -18,20 +19,18 @@ DEFAULTS = Definition(["any"])
 
 
 class Experiment:
-    def __init__(self, name: str, clock: Callable[[], float]) -> None:
+    def __init__(self, name: str, clock: Callable[[], float], tally: Tally) -> None:
         self.name = name
         self._clock = clock
-        self.tally = Tally()
         # Grows with every change, so that what was worked out from the experiment can be kept till then.
         self.version = 0
-        self.renew(UNDECLARED, self.tally)
+        self.renew(UNDECLARED, tally)
 
     def renew(self, record: Record, tally: Tally) -> None:
         self.record, self.tally = record, tally
         self.definition = record.definition or DEFAULTS
         self.holdout = self.definition.holdout
         self.rules: Rules = self.definition.rules()
-        self._half_life = self.definition.half_life_seconds()
         declared = [tally.arms.add(arm) for arm in record.arms]
         # Arms as places in `tally.arms`.
         self.paused = {tally.arms.add(arm) for arm in sorted(record.paused)}
@@ -46,10 +45,11 @@ class Experiment:
     @property
     def exists(self) -> bool:
         """It is declared, or something was counted for it."""
-        return self.record.definition is not None or len(self.tally.cells) > 0
+        return self.record.definition is not None or len(self.tally.numbers) > 0
 
     def changed(self) -> None:
         self.version += 1
+        self.tally.changed()
         self._effective: tuple[Floats, Floats] | None = None
 
     def evidence(self, segment: str) -> Evidence:
@@ -70,22 +70,25 @@ class Experiment:
         """By cell and by arm, after the correction for late rewards and forgetting."""
         now, tally = self._clock(), self.tally
         totals = tally.totals.sum(0) if self._effective is None else self._learnt_from
+        half_life, sums = self.record.half_life, None
         if (
             abs(now - self._learnt_at) > KEEP_SECONDS
             or (abs(totals - self._learnt_from) > abs(totals) / 50).any()
         ):
-            has_delay = tally.delays[1:].any()
-            self._delay = learn_delay(tally.delays, tally.totals, tally.buckets, now) if has_delay else None
+            delays = tally.delays
+            sums = tally.sums_at(now, half_life) if delays[1:].any() else None
+            self._delay = None if sums is None else learn_delay(delays, sums[:, RECENCY])
             self._learnt_at, self._learnt_from, self._pooling, self._effective = now, totals, None, None
         if self._effective is None or len(self._effective[1]) != len(tally.arms):
             by_cell = tally.totals
-            if self._delay or self._half_life:
-                by_cell = effective_counts(by_cell, tally.buckets, now, self._delay, self._half_life)
+            if self._delay or half_life < np.inf:
+                sums = tally.sums_at(now, half_life) if sums is None else sums
+                by_cell = effective_counts(sums[:, FADED], sums[:, RECENCY], self._delay, half_life)
             self._effective = by_cell, tally.by_arm(by_cell)
         return self._effective
 
     def _learn_pooling(self, by_cell: Floats) -> Pooling:
-        arms, segments, _ = self.tally.cells.T
+        arms, segments = self.tally.arm, self.tally.segment
         width = len(self.tally.segments)
         pairs, pair = np.unique(arms * width + segments, return_inverse=True)
         counts = np.column_stack([np.bincount(pair, column, len(pairs)) for column in by_cell.T])

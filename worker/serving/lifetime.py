@@ -10,10 +10,13 @@ from typing import Any
 import uvloop
 
 from worker.schema.definitions import Definition
-from worker.serving.snapshot import INTERVAL, SLOWEST_INTERVAL, Snapshot
+from worker.serving.shard_snapshot import INTERVAL
+from worker.serving.snapshot import Snapshot
 from worker.settings import Settings
 from worker.store.startup import wait_for_store
 from worker.telemetry.board import Slot
+
+_SLOW_INTERVAL = 0.5
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
@@ -48,7 +51,7 @@ async def until_stopped(
     snapshot: Snapshot, stop: threading.Event, is_eager: bool, chore: Callable[[], None] = lambda: None
 ) -> None:
     """A process that is not eager follows the store slowly, and freshens the snapshot when it needs it."""
-    following = asyncio.create_task(snapshot.keep_fresh(0.0 if is_eager else SLOWEST_INTERVAL))
+    following = asyncio.create_task(snapshot.keep_fresh(0.0 if is_eager else _SLOW_INTERVAL))
     while not stop.is_set() and not following.done():
         chore()
         await asyncio.wait([following], timeout=0.25)

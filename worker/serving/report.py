@@ -53,12 +53,12 @@ class Figures(NamedTuple):
     @classmethod
     def of(cls, experiment: Experiment, segment: str = "") -> "Figures":
         tally, record = experiment.tally, experiment.record
-        cells = tally.in_segment(segment) if segment else np.arange(len(tally.cells))
+        cells = tally.in_segment(segment) if segment else np.arange(len(tally.numbers))
         counts = tally.by_arm(np.column_stack([tally.totals, tally.selections[:, 0]]), cells)
         declared = [tally.arms[arm] for arm in record.arms]
         others = set(np.flatnonzero(counts.any(1)).tolist()).difference(declared)
         shown = np.array(declared + sorted(others, key=tally.arms.listed.__getitem__), np.intp)
-        totals, is_holdout = tally.totals[cells], tally.cells[cells, 2] > 0
+        totals, is_holdout = tally.totals[cells], tally.is_holdout[cells] > 0
         return cls(
             experiment.name,
             record,

@@ -77,10 +77,10 @@ class Scraper:
     def health(self) -> Iterator[Family]:
         """The metrics that are not of one experiment."""
         snapshot, board, parts = self._snapshot, self._board, self._snapshot.parts
-        standings, settings = [part.follower.standing for part in parts], snapshot.store.settings
+        statuses, settings = [part.follower.status for part in parts], snapshot.store.settings
 
         def counted(name: str) -> int:
-            return sum(int(standing.counters.get(name, 0)) for standing in standings)
+            return sum(int(status.counters.get(name, 0)) for status in statuses)
 
         yield catalogue.REJECTED.family(((reason,), counted(f"rejected:{reason}")) for reason in REASONS)
         yield catalogue.REFUSED.family(((code,), board.total(f"refused:{code}")) for code in STATUSES)
@@ -95,8 +95,8 @@ class Scraper:
                 metric: board.total(name)
                 for name, metric in (catalogue.REDIS_MEMORY | catalogue.PROCESSES).items()
             },
-            catalogue.JOIN_ENTRIES: sum(int(standing.meta.get("entries", 0)) for standing in standings),
-            catalogue.WATERMARK: min(float(standing.meta.get("watermark", 0)) for standing in standings),
+            catalogue.JOIN_ENTRIES: sum(int(status.meta.get("join_decisions", 0)) for status in statuses),
+            catalogue.WATERMARK: min(float(status.meta.get("watermark", 0)) for status in statuses),
             catalogue.SNAPSHOT: snapshot.read_at,
             catalogue.REBUILDING: any(part.follower.is_rebuilding for part in parts),
             catalogue.SELECTING: "select" in settings.roles,

@@ -30,8 +30,7 @@ class Selector:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._settings = snapshot, snapshot.store.settings
         self._ids = chain.from_iterable(iter(lambda: os.urandom(16 * 256).hex(" ", 16).split(), None))
-        # By experiment and segment as requests write them: the desk, and the segment as text.
-        self._desks: dict[tuple[Any, Any], tuple[Desk, str | None]] = {}
+        self._desks = snapshot.desks
         # The desks that may hold a view, with its arms. The one that chose longest ago is first.
         self._views: OrderedDict[Desk, int] = OrderedDict()
         self._arms_in_views = 0
@@ -107,7 +106,7 @@ class Selector:
         if name not in part.experiments:
             if not request.arms:
                 raise _undeclared(name)
-            part.admit_experiment(name)
+            part.experiment(name)
         if len(self._desks) >= _REMEMBERED:
             self._desks.clear()
         found = self._desks[request.experiment, request.segment] = (part.desk(name, segment), segment or None)

@@ -96,6 +96,28 @@ def reaching(settings: Settings) -> Iterator[None]:
         raise UnavailableError(f"Redis at {address(settings)}: {error}") from error
 
 
+@contextmanager
+def connection_for(client: Any, settings: Settings, key: str) -> Iterator[Any]:
+    """A connection to the primary that has the key. It is closed if Redis fails while it is lent."""
+    is_cluster = isinstance(client, redis.RedisCluster)
+    with reaching(settings):
+        try:
+            node = client.get_redis_connection(client.get_node_from_key(key)) if is_cluster else client
+            connection = node.connection_pool.get_connection()
+            try:
+                yield connection
+            except BaseException as error:
+                if not isinstance(error, UnavailableError | UserError):  # replies may be left unread
+                    connection.disconnect()
+                raise
+            finally:
+                node.connection_pool.release(connection)
+        except (redis.RedisError, RedisClusterException):
+            if is_cluster:  # the key may have moved, or its node be gone
+                client.nodes_manager.initialize()
+            raise
+
+
 def connect(settings: Settings) -> Any:
     # Callers retry, because after a failure they must first learn where Redis stands.
     options: dict[str, Any] = {

@@ -1,93 +1,106 @@
-"""One batch of events into one shard, in one script call."""
+"""A batch's events into one transaction: the join, and one journal entry for all that they change."""
 
-from typing import Any, NamedTuple
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from numpy.typing import NDArray
 
-from worker.schema.batch import IMPRESSION, REWARD, Cell, Events
-from worker.store.buckets import bucket_ages
+from worker.bandit.evidence import Ints
+from worker.schema.batch import EVENT, IMPRESSION, Events, Partition, Position, position_of
+from worker.store import join_table, journal
 from worker.store.catalog import Catalog
+from worker.store.join import REPORT, Reports, join
+from worker.store.join_table import JoinTable
+from worker.store.journal import DELAY, DELTA, Entry, Rows
+from worker.store.lease import Lease
 
-Swap = tuple[str, str, str]  # a field, what it must hold now ("" for nothing), and what it is to hold
-
-_JOINED = np.dtype([("id", "<u8"), ("stamp", "<u4"), ("cell", "<u4"), ("mark", "<f8"), ("reward", "<f8")])
-_SUMS = np.dtype([("cell", "<u4"), ("minute", "<f8"), ("sums", "<f8", 6)])
-
-
-class Changes(NamedTuple):
-    """What moves together with the counts."""
-
-    offsets: list[Swap]
-    refused: list[Swap]
-    counters: dict[str, int]
+_SPARE_DECISIONS = 50_000  # about a megabyte
 
 
-class Outcome(NamedTuple):
-    """Unless it is `done`, nothing was written: the definitions have changed, or caps refuse some cells."""
+class Accepted(NamedTuple):
+    """Events that count. Each one's `cell` is the store's number, and its `id` is salted by its experiment."""
 
-    done: bool
-    capped: dict[int, str]
-    unsegmented: int = 0
-
-
-def count(catalog: Catalog, events: Events, cells: list[Cell], changes: Changes, now: float) -> Outcome:
-    shard, window = catalog.shard, catalog.in_force.attribution_window
-    # A joined reward's arm is its impression's. It is given a number that stands for its experiment.
-    needs_cell = (events["kind"] == IMPRESSION) | ~events["joined"]
-    uses = np.bincount(events["cell"], needs_cell, len(cells))
-    salts, experiment_numbers = np.zeros(len(cells), np.uint64), np.zeros(len(cells), np.uint32)
-    experiments: dict[str, dict[str, Any]] = {}
-    salt_of: dict[str, int] = {}
-    for number in np.flatnonzero(np.bincount(events["cell"])).tolist():
-        name, arm, segment, group = cells[number]
-        record = catalog[name]
-        if name not in experiments:
-            # A purge changes the salt, so that no reward finds an impression from before it.
-            salt_of[name] = xxh3_64_intdigest(name.encode(), record.purge)
-            experiments[name] = {
-                "name": name,
-                "number": len(cells) + len(experiments),
-                "declared": record.definition is not None,
-                "cuts": record.cuts,
-                "cells": [],
-            }
-        salts[number], experiment_numbers[number] = salt_of[name], experiments[name]["number"]
-        if used := int(uses[number]):
-            experiments[name]["cells"].append((arm, segment, group, arm in record.arms, number, used))
-
-    chosen = events if events["joined"].all() else events.compress(events["joined"])
-    is_reward = chosen["kind"] == REWARD
-    joined = np.empty(len(chosen), _JOINED)
-    joined["id"] = chosen["id"] ^ salts[chosen["cell"]]
-    joined["cell"] = np.where(is_reward, experiment_numbers[chosen["cell"]], chosen["cell"])
-    joined["stamp"], joined["reward"] = chosen["stamp"], chosen["reward"]
-    joined["mark"] = 2 * chosen["time"] + is_reward
-
-    arguments = changes._asdict() | {
-        "config": catalog.config,
-        "experiments": list(experiments.values()),
-        "caps": catalog.caps(),
-        "buckets": bucket_ages(window, now),
-        "window_ms": round(window * 1000),
-        "is_backlog": bool(len(chosen) and chosen["stamp"].min() < now - window / 2 - 5),
-    }
-    sums = _sums(events if needs_cell.all() else events.compress(needs_cell))
-    status, *rest = shard.run("count", arguments, joined.tobytes(), sums, experiments=experiments)
-    if status == b"done":
-        return Outcome(True, {}, rest[0])
-    return Outcome(False, {number: cap.decode() for number, cap in zip(rest[::2], rest[1::2], strict=True)})
+    events: Events
+    experiment_of: Ints  # by event, a place in `experiments`
+    experiments: list[str]
 
 
-def _sums(events: Events) -> bytes:
-    """By cell and minute, as if no impression were a repeat. The script takes back those that are."""
-    minutes, milliseconds = np.divmod(events["time"], 60_000)
-    keys, slots = np.unique(minutes << 31 | events["cell"], return_inverse=True)
-    count, reward, seconds = events["count"], events["reward"], milliseconds / 1000 * events["joined"]
-    shown = count * (events["kind"] == IMPRESSION)
-    columns = (shown, count * reward, count * reward**2, events["joined"], seconds, seconds**2)
-    sums = np.empty(len(keys), _SUMS)
-    sums["cell"], sums["minute"] = keys & (2**31 - 1), (keys >> 31) * 60
-    for at, column in enumerate(columns):
-        sums["sums"][:, at] = np.bincount(slots, column, len(keys))
-    return sums.tobytes()
+NOTHING = Accepted(np.zeros(0, EVENT), np.zeros(0, np.intp), [])
+
+
+def watermark(partitions: list[Partition], positions: dict[str, Position]) -> int:
+    """The slowest partition's clock. One that is unread, or of a topic since made anew, holds all back."""
+    return min(((at.clock if (at := position_of(each, positions)) else 0) for each in partitions), default=0)
+
+
+def count(
+    catalog: Catalog, lease: Lease, accepted: Accepted, watermark: int, counters: Mapping[str, int]
+) -> bool:
+    """Commits the events with the lease's other writes. True if the join table needs more upkeep."""
+    events, now = accepted.events, time.time()
+    window = catalog.windows.longest_since(watermark)
+    joined = events if events["joined"].all() else events.compress(events["joined"])
+    if len(joined) and joined["stamp"].min() < now - window / 2 - 5:
+        lease.meta["backlog"] = str(int(now))
+        lease.writes.append(("HSET", lease.keys["meta"], "backlog", int(now)))
+
+    table = JoinTable(lease, _horizon(lease, watermark, window, now), window)
+    stored = table.take(joined["id"])
+    deltas, delays, rows, added = _plain(events), np.zeros(0, DELAY), stored, dict(counters)
+    if len(joined):
+        reports = join_table.decode(stored, partial(_first_cells, lease, accepted))
+        outcome = join(reports, _reports(joined), catalog.windows.at, catalog.names.names_of)
+        deltas = journal.concatenate([deltas, outcome.deltas], DELTA)
+        delays, rows, added = outcome.delays, join_table.encode(outcome.reports), added | outcome.counters
+    added["unmatched"] = table.put(rows)
+    added["waiting"] = added.get("waiting", 0) - added["unmatched"]
+
+    if len(deltas) or len(delays):
+        deltas = journal.merged(deltas)
+        is_cut = catalog.cut_edges.locate(deltas)[1]
+        packed = map(journal.pack, (deltas.compress(~is_cut), deltas.compress(is_cut), delays))
+        lease.writes.append(journal.append(lease.keys, Entry(now, *packed)))
+    lease.writes += [
+        ("HINCRBY", lease.keys["counters"], name, amount) for name, amount in added.items() if amount
+    ]
+    lease.commit()
+    return table.has_work
+
+
+def _horizon(lease: Lease, watermark: int, window: float, now: float) -> int:
+    """Reports retained from before this second can be needed by no unread record."""
+    # Old records may be a backfill whose other half is still being written: keep them while that is cheap.
+    is_backfill = now < int(lease.meta.get("backlog", 0)) + window
+    if is_backfill and int(lease.meta.get("join_decisions", 0)) <= _SPARE_DECISIONS:
+        return 0
+    grace = window / 20 + 2  # a record reaches Kafka a little after its timestamp
+    return max(int(watermark - window - grace), 0)
+
+
+def _plain(events: Events) -> Rows:
+    plain = events.compress(~events["joined"])
+    times, reward = plain["count"], plain["reward"]
+    shown = times * (plain["kind"] == IMPRESSION)
+    return journal.deltas_of(plain["cell"], plain["time"], shown, times * reward, times * reward**2, 0)
+
+
+def _reports(joined: Events) -> Reports:
+    reports = np.zeros(len(joined), REPORT)
+    reports["key"], reports["time"], reports["reward"] = joined["id"], joined["time"], joined["reward"]
+    reports["retained_from"], reports["is_reward"] = joined["stamp"], joined["kind"] != IMPRESSION
+    reports["cell"] = joined["cell"] * ~reports["is_reward"]
+    return reports
+
+
+def _first_cells(lease: Lease, accepted: Accepted, keys: NDArray[np.uint64]) -> Ints:
+    """A migrated row does not say whose it is. Only the event with the same key does."""
+    order = accepted.events["id"].argsort()
+    owners = accepted.experiment_of[order[accepted.events["id"][order].searchsorted(keys)]]
+    distinct, inverse = np.unique(owners, return_inverse=True)
+    firsts = lease.session.hmget(
+        lease.keys["migrated"], [accepted.experiments[at] for at in distinct.tolist()]
+    )
+    return np.array([int(first or 0) for first in firsts])[inverse]

@@ -1,132 +1,128 @@
-"""Following a shard: each look costs what has changed, not what is stored."""
+"""Following a shard: each poll costs what has changed, not what is stored."""
 
+import time
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import NamedTuple
 
-import msgspec
+import numpy as np
 
-from worker.schema.batch import Position, is_same_topic
+from worker.bandit.evidence import Floats
+from worker.schema.batch import Position, is_same_topic, parse_positions
 from worker.schema.definitions import Record
+from worker.store import identity, journal
 from worker.store.catalog import Catalog
-from worker.store.rows import Rows
+from worker.store.counts import Counts
+from worker.store.journal import Appended, GapError
+from worker.store.names import Pages
+from worker.store.session import Session
 
-_ROWS_A_CALL, _EXPERIMENTS_A_CALL = 2000, 100
-_START = ("none", "0")
-_decode = msgspec.json.Decoder(list[dict[str, str]]).decode
-
-
-class Page(NamedTuple):
-    experiment: str
-    rows: Rows
-    is_first: bool  # what was known of the experiment is void
-    is_last: bool  # the reader has caught up with it
+_WRITER_SECONDS = 5
 
 
 @dataclass
-class Standing:
-    """The shard as a whole."""
-
+class ShardStatus:
     meta: dict[str, str] = field(default_factory=dict)
     positions: dict[str, Position] = field(default_factory=dict)
     counters: dict[str, str] = field(default_factory=dict)
-    writers: int = 0  # serving processes that have selected lately
+
+
+@dataclass
+class Update:
+    """What has changed since the last poll. None of it is changed afterwards, so it may cross threads."""
+
+    records: dict[str, Record] = field(default_factory=dict)
+    pages: dict[str, Pages] = field(default_factory=dict)
+    counts: Counts | None = None  # takes the place of all that was known
+    entries: list[Appended] = field(default_factory=list)
+    half_lives: Floats = field(default_factory=lambda: np.zeros(0))
 
 
 class Follower:
     def __init__(self, catalog: Catalog, only: str | None = None) -> None:
-        self.catalog = catalog
-        self._only = only
-        self.standing = Standing()
-        # Redis has lost writes, and ingest has not yet read them again. Nothing is handed out meanwhile.
+        self.catalog, self._only = catalog, only
+        self.status = ShardStatus()
+        # Redis has lost writes, and ingest has not yet read them again. No counts are handed out meanwhile.
         self.is_rebuilding = False
-        self._version = "0"
-        self._cursors: dict[str, tuple[str, str]] = {}
-        self._with_hours: set[str] = set()
-        self._records: dict[str, Record] = {}
-        self.unread: dict[str, None] = {}
+        self._cursor: int | None = None  # the last journal entry that was handed out
+        self._changed_records, self._changed_pages = catalog.watch(), catalog.watch()
+        self._writers: dict[str, float] = {}
 
-    def look(self) -> list[Page]:
-        """The next pages. Call it again at once while anything is `unread`."""
-        try:
-            if not self.unread:
-                self._hear_news()
-            return self._read() if self.unread else []
-        except Exception:
-            self._start_over()  # who knows what Redis will have when it is back
-            raise
+    @property
+    def writers(self) -> int:
+        """How many serving processes have selected lately."""
+        since = time.monotonic() - _WRITER_SECONDS
+        self._writers = {writer: at for writer, at in self._writers.items() if at > since}
+        return len(self._writers)
 
-    def _start_over(self) -> None:
-        self._version, self.unread = "0", {}
-        self._cursors = dict.fromkeys(self._cursors, _START)
+    def poll(self) -> Update:
+        with self.catalog.shard.session() as session:
+            version = (session.call("HGET", session.keys["meta"], "version") or b"").decode()
+            if (
+                self._cursor is not None
+                and version == self.status.meta["version"]
+                and not self._changed_records
+            ):
+                return Update()
+            with self.catalog.lock:
+                update = self._read(session, version)
+                update.records = {name: self.catalog[name] for name in self._wanted(self._changed_records)}
+                if not self.is_rebuilding:
+                    names = self.catalog.names
+                    update.pages = {
+                        name: names.live.get(name, {}) for name in self._wanted(self._changed_pages)
+                    }
+                    update.half_lives = names.half_lives.copy()
+        self._writers |= {each.entry.writer: time.monotonic() for each in update.entries if each.entry.writer}
+        return update
 
-    def _hear_news(self) -> None:
-        news = self.catalog.shard.run("news", {"after": self._version})
-        if news:
-            meta, offsets, counters = _decode(news[0])
-            if meta.get("config") != self.catalog.config:
-                self.catalog.sync()
-                if not meta:
-                    return self._hear_news()
-            positions = {key: Position.parse(text) for key, text in offsets.items()}
-            self.is_rebuilding = self._is_behind(meta, positions) or (self.is_rebuilding and self._owes_cut())
+    def _wanted(self, changed: set[str]) -> list[str]:
+        wanted = [name for name in changed if name and self._only in (None, name)]
+        changed.clear()
+        return wanted
+
+    def _read(self, session: Session, version: str) -> Update:
+        """The counters are read before the journal and the rest after it, so that none is ahead of its due."""
+        counters, update, cursor = session.read("counters"), Update(), self._cursor
+        if cursor is not None:
+            try:
+                update.entries = list(journal.read_after(session, cursor))
+            except GapError:
+                cursor = self._cursor = None
+        self.catalog.sync_on(session)
+        meta, positions = session.read("meta"), parse_positions(session.read("offsets"))
+        if "id" not in meta:
+            raise GapError("Redis has just been emptied")
+        if cursor is None:
+            # A cut that was put back is not in force until its experiment has been recounted.
+            is_outdated = self.is_rebuilding and bool(self.catalog.names.outdated)
+            self.is_rebuilding = is_outdated or self._is_behind(meta, positions)
             if self.is_rebuilding:
-                return self._start_over()
-            same_life = meta["born"] == self.standing.meta.get("born")
-            if self._version != "0" and not (same_life and int(meta["version"]) > int(self._version)):
-                self._start_over()
-                return self._hear_news()
-            names = [name.decode() for name in news[1]] + (
-                list(self._cursors) if self._version == "0" else []
-            )
-            self.unread = dict.fromkeys(name for name in names if self._only in (None, name))
-            self._version, self.standing = meta["version"], Standing(meta, positions, counters, news[2])
-        if self.catalog.records is not self._records:
-            self._records = self.catalog.records
-            for name in self._cursors.keys() - self._with_hours:
-                if self._needs_hours(name):
-                    self._cursors[name], self.unread[name] = _START, None
-        return None
+                return update
+            update.counts, cursor = self._load(session, int(meta["folded"]))
+        self._cursor = update.entries[-1].id if update.entries else cursor
+        self.status = ShardStatus(meta | {"version": version}, positions, counters)
+        return update
+
+    def _load(self, session: Session, folded: int) -> tuple[Counts, int]:
+        """The blocks may be of different moments. The journal brings them all to its end."""
+        counts, names = Counts(), self.catalog.names
+        self.catalog.sync_on(session)
+        counts.load(session, sorted(names.pages if self._only is None else names.owned_by(self._only)))
+        entries = list(journal.read_after(session, folded))
+        if counts.newest > (cursor := entries[-1].id if entries else folded):
+            raise GapError("Redis has lost writes while its counts were read")
+        self.catalog.sync_on(session)
+        counts.apply(entries, names.half_lives)
+        self._changed_pages |= names.live.keys()
+        return counts, cursor
 
     def _is_behind(self, meta: dict[str, str], positions: dict[str, Position]) -> bool:
-        if "imported" in meta and meta["id"] != self.standing.meta.get("id"):
+        if identity.is_replaced(self.status.meta, meta):
             return False
         # Topics that are no longer read, or were made anew, will never get back to where they were.
         topics = dict(each.split(":", 1) for each in meta.get("topics", "").split())
-        for key, seen in self.standing.positions.items():
+        for key, seen in self.status.positions.items():
             now = positions.get(key, Position(seen.topic_id, 0))
             is_read = not topics or is_same_topic(topics.get(key.rpartition(":")[0], ""), seen.topic_id)
             if is_read and now.place < seen.place and now.rewinds <= seen.rewinds:
                 return True
         return False
-
-    def _owes_cut(self) -> bool:
-        """A cut that was put back, and that ingest has not yet made again."""
-        shard = self.catalog.shard
-        return bool(shard.call("zcount", shard.keys["due"], 0, 0))
-
-    def _needs_hours(self, name: str) -> bool:
-        definition = self.catalog[name].definition
-        return definition is not None and definition.half_life is not None
-
-    def _read(self) -> list[Page]:
-        shard, pages = self.catalog.shard, []
-        names = list(islice(self.unread, _EXPERIMENTS_A_CALL))
-        known = [self._cursors.get(name, _START) for name in names]
-        arguments = {"experiments": known, "limit": _ROWS_A_CALL, "version": self._version}
-        answers = shard.run("read", arguments | {"born": self.standing.meta["born"]}, experiments=names)
-        for name, cursor, (epoch, reached, is_more, fields, values) in zip(
-            names, known, answers, strict=False
-        ):
-            self._cursors[name] = (epoch.decode(), reached.decode())
-            if is_first := epoch.decode() != cursor[0]:
-                self._with_hours.discard(name)
-                if self._needs_hours(name):
-                    self._with_hours.add(name)
-                    hours = Rows.of(shard.scan(shard.keys.of_experiment(name)["hours"]))
-                    pages.append(Page(name, hours, is_first=True, is_last=False))
-                    is_first = False
-            pages.append(Page(name, Rows(fields, values), is_first, not is_more))
-            if not is_more:
-                del self.unread[name]
-        return pages

@@ -1,6 +1,6 @@
 """Which events a shard has refused and not counted since. This is what makes a retry count once.
 
-A retry counts an event only if its bit is set, and clears the bit in the same script call. A rebuild
+A retry counts an event only if its bit is set, and clears the bit in the same transaction. A rebuild
 sets the bits of just those events that it refuses again.
 """
 
@@ -9,7 +9,7 @@ import zlib
 from collections import defaultdict
 
 from worker.schema.batch import Partition, is_same_topic, split_place
-from worker.store.counting import Swap
+from worker.store.session import Command, Session, hdel, hset_all
 from worker.store.shard import Shard
 
 _OFFSETS, _INDEXES = 1024, 128  # one field's bitmap covers this many records, and events of each
@@ -26,12 +26,10 @@ def _locate(partition: Partition, place: int) -> tuple[str, int]:
 class Ledger:
     """The part of the ledger that covers some places, as it stood when read."""
 
-    def __init__(self, shard: Shard, places: list[Place]) -> None:
-        fields = list({_locate(*place)[0] for place in places})
-        values = shard.call("hmget", shard.keys["refused"], fields) if fields else []
-        self._read = {field: (value or b"").decode() for field, value in zip(fields, values, strict=True)}
+    def __init__(self, session: Session, places: list[Place]) -> None:
+        self._key, fields = session.keys["refused"], list({_locate(*place)[0] for place in places})
         self._bits: dict[str, bytearray] = defaultdict(lambda: bytearray(_OFFSETS * _INDEXES // 8))
-        for field, text in self._read.items():
+        for field, text in zip(fields, session.hmget(self._key, fields), strict=True):
             if text:
                 stored = zlib.decompress(base64.b64decode(text))
                 self._bits[field][: len(stored)] = stored
@@ -45,12 +43,10 @@ class Ledger:
         bits = self._bits[field]
         bits[bit // 8] = bits[bit // 8] & ~(1 << bit % 8) | refused << bit % 8
 
-    def swaps(self) -> list[Swap]:
+    def writes(self) -> list[Command]:
         stripped = {field: bits.rstrip(b"\0") for field, bits in self._bits.items()}
-        return [
-            (field, self._read[field], base64.b64encode(zlib.compress(bits)).decode() if bits else "")
-            for field, bits in stripped.items()
-        ]
+        packed = {field: base64.b64encode(zlib.compress(bits)) for field, bits in stripped.items() if bits}
+        return hset_all(self._key, packed) + hdel(self._key, list(stripped.keys() - packed.keys()))
 
 
 def forget_before(shard: Shard, beginnings: dict[Partition, int]) -> None:
@@ -62,6 +58,6 @@ def forget_before(shard: Shard, beginnings: dict[Partition, int]) -> None:
         current, beginning = known.get(key, (topic_id, 0))
         return not is_same_topic(topic_id, current) or (int(block) + 1) * _OFFSETS <= beginning
 
-    for page in shard.scan(shard.keys["refused"]):
-        if gone := list(filter(is_gone, page)):
-            shard.call("hdel", shard.keys["refused"], *gone)
+    with shard.session() as session:
+        for page in session.scan(shard.keys["refused"]):
+            session.pipeline(*hdel(shard.keys["refused"], list(filter(is_gone, page))))

@@ -24,17 +24,17 @@ class Replicas:
     def announce(self, name: str, reading: Reading) -> dict[str, Reading]:
         """Notes that this process is running, forgets those that are gone, and returns all that run."""
         now = self._now()
-        self._shard.call("hset", self._key, name, msgspec.json.encode(_Entry(now, reading)))
+        self._shard.call("HSET", self._key, name, msgspec.json.encode(_Entry(now, reading)))
         running, gone = self._read(now)
         self.withdraw(*gone)
         return running
 
     def withdraw(self, *names: str) -> None:
         if names:
-            self._shard.call("hdel", self._key, *names)
+            self._shard.call("HDEL", self._key, *names)
 
     def _now(self) -> int:
-        return int(self._shard.call("time")[0])
+        return int(self._shard.call("TIME")[0])
 
     def _read(self, now: int) -> tuple[dict[str, Reading], list[str]]:
         running, gone = {}, []

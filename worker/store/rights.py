@@ -2,25 +2,31 @@
 
 from typing import Any
 
+import msgspec
+
 from worker.settings import Settings
 from worker.store.shard import Shard
 
 # With arguments of the right number and kind, since Redis checks a whole command. None stands for a key.
 COMMANDS: dict[str, tuple[str | None, ...]] = {
     "EVAL": ("", "0"),
-    "EVALSHA": ("", "0"),
-    "INFO": (),
-    "TIME": (),
-    **dict.fromkeys(("EXISTS", "UNLINK", "HGETALL", "HLEN"), (None,)),
-    **dict.fromkeys(("HGET", "HMGET", "HDEL", "HSCAN", "ZREM", "ZSCORE", "ZSCAN"), (None, "0")),
-    **dict.fromkeys(("HSET", "HINCRBY", "ZADD", "ZRANGE", "ZCOUNT"), (None, "0", "0")),
+    **dict.fromkeys(("INFO", "TIME", "MULTI", "EXEC", "UNWATCH"), ()),
+    **dict.fromkeys(("WATCH", "UNLINK", "HGETALL", "HLEN"), (None,)),
+    **dict.fromkeys(("HGET", "HMGET", "HDEL", "HSCAN"), (None, "0")),
+    **dict.fromkeys(("HSET", "HINCRBY", "XRANGE"), (None, "0", "0")),
+    "XADD": (None, "*", "0", "0"),
+    "XTRIM": (None, "MINID", "0"),
 }
+_MISSING = """#!lua flags=no-writes
+local missing = {}
+for _, command in ipairs(cjson.decode(ARGV[1])) do
+  if not redis.acl_check_cmd(unpack(command)) then missing[#missing + 1] = command[1] end
+end
+return missing"""
 
 
 def missing_commands(client: Any, settings: Settings) -> list[str]:
     shard = Shard(client, settings, 0, 1)
-    commands = [
-        [name, *(shard.keys["meta"] if each is None else each for each in rest)]
-        for name, rest in COMMANDS.items()
-    ]
-    return [name.decode() for name in shard.run("rights", {"commands": commands})]
+    key = shard.keys["meta"]
+    commands = [[name, *(key if each is None else each for each in rest)] for name, rest in COMMANDS.items()]
+    return [name.decode() for name in shard.call("EVAL", _MISSING, 1, key, msgspec.json.encode(commands))]

@@ -1,12 +1,20 @@
-"""Writing a serving process's selections, so that each counts once however often it is sent."""
+"""Writing a serving process's selections to the journal, so that each counts once however often it is sent."""
 
-from collections import deque
-from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from worker.store.catalog import Catalog, new_token
+import numpy as np
 
-_PAGE = 250
+from worker.schema.batch import Cell
+from worker.store import journal
+from worker.store.admission import Admission
+from worker.store.catalog import Catalog
+from worker.store.history import DAY
+from worker.store.journal import SELECTED, Entry, Rows
+from worker.store.lease import Lease
+from worker.store.session import Command, Session, hdel, new_token
+
+_PATIENCE = 0.1  # with the lease, which only a new name needs
+_REMEMBERED_SECONDS = 7 * DAY
 
 
 class Selected(NamedTuple):
@@ -21,30 +29,60 @@ class Selected(NamedTuple):
 
 
 class Flusher:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._writer = new_token()
-        self._numbers = count(1)
-        self.waiting: deque[tuple[int, list[Selected]]] = deque()
+    """Flushes are numbered, and Redis holds the number and the time of each writer's last."""
 
-    def add(self, selected: list[Selected]) -> None:
-        for start in range(0, len(selected), _PAGE):
-            self.waiting.append((next(self._numbers), selected[start : start + _PAGE]))
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._admission = catalog, Admission(catalog)
+        self.writer = new_token()
+        self._flushes, self._last = 0, ""
+        self.waiting: list[Selected] = []
 
     def send(self, now: float) -> None:
-        """A page that fails stays, to be sent again under the same number."""
-        shard = self._catalog.shard
+        """What fails stays `waiting`, to be sent again under the same number."""
+        catalog = self._catalog
         while self.waiting:
-            number, page = self.waiting[0]
-            experiments: dict[str, dict[str, Any]] = {}
-            for name, segment, arm, *numbers in page:
-                record = self._catalog[str(name)]
-                said = {"name": name, "declared": record.definition is not None, "cells": []}
-                experiments.setdefault(str(name), said)["cells"].append(
-                    (arm, segment, "", arm in record.arms, *numbers)
-                )
-            arguments = {"writer": self._writer, "number": number, "now": now, "caps": self._catalog.caps()}
-            shard.run(
-                "flush", arguments | {"experiments": list(experiments.values())}, experiments=experiments
-            )
-            self.waiting.popleft()
+            rows, dropped, names_revision = self._rows(now)
+            with catalog.shard.session() as session:
+                if not self._write(session, rows, dropped, names_revision, now):
+                    self._last = (session.call("HGET", session.keys["flushes"], self.writer) or b"").decode()
+                    catalog.sync_on(session)
+            if self._last.startswith(f"{self._flushes + 1} "):
+                self._flushes, self.waiting = self._flushes + 1, []
+
+    def _write(self, session: Session, rows: Rows, dropped: int, names_revision: str, now: float) -> bool:
+        keys, last = session.keys, f"{self._flushes + 1} {int(now)}"
+        writes: list[Command] = [
+            ("HSET", keys["flushes"], self.writer, last),
+            journal.append(keys, Entry(now, selections=journal.pack(rows), writer=self.writer)),
+        ]
+        if dropped:
+            writes.append(("HINCRBY", keys["counters"], "uncounted", dropped))
+        conditions = [(keys["flushes"], self.writer, self._last), (keys["meta"], "names", names_revision)]
+        if is_written := session.write_if(conditions, writes):
+            self._last = last
+        return is_written
+
+    def _rows(self, now: float) -> tuple[Rows, int, str]:
+        """The rows; the selections that a cap keeps out; and the revision of the names that the rows go by."""
+        catalog = self._catalog
+        cells = [(experiment, arm, segment, "") for experiment, segment, arm, *_ in self.waiting]
+        with catalog.lock:
+            found, revision = list(map(catalog.names.numbers.get, cells)), catalog.names_revision  # type: ignore[arg-type]
+        if None in found:
+            with catalog.leased(patience=_PATIENCE) as lease:
+                admitted = self._admission.of_selections(lease, list(map(Cell._make, cells)), now)
+                found, revision = [each.number for each in admitted], catalog.names_revision
+        numbers, values = np.array(found), np.array([each[3:] for each in self.waiting], float)
+        # Segments that are past a cap share one cell.
+        distinct, first, inverse = np.unique(numbers, return_index=True, return_inverse=True)
+        rows = np.empty(len(distinct), SELECTED)
+        rows["cell"], rows["selections"] = distinct.clip(0), np.bincount(inverse, values[:, 0])
+        rows["mark"], rows["impressions"], rows["settled"] = values[first, 1:].T
+        return rows.compress(distinct >= 0), int(values[numbers < 0, 0].sum()), revision
+
+
+def forget_old_writers(lease: Lease) -> None:
+    """A writer's last number is needed only while it might send that flush again."""
+    flushes = lease.session.read("flushes").items()
+    gone = [writer for writer, last in flushes if int(last.split()[1]) < lease.now - _REMEMBERED_SECONDS]
+    lease.writes += hdel(lease.keys["flushes"], gone)

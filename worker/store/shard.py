@@ -1,65 +1,45 @@
-"""One shard: the keys that one script may change together."""
+"""One shard: the keys that one transaction may change together."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import msgspec
-from redis.exceptions import NoScriptError
-
-from worker.errors import UnavailableError
-from worker.schema.batch import Position
+from worker.schema.batch import Position, parse_positions
 from worker.settings import Settings
-from worker.store.connection import reaching
-from worker.store.keys import Keys
-from worker.store.scripts import script
-
-
-class StaleError(UnavailableError):
-    """Redis does not stand where this process thought. Nothing was written: look again."""
+from worker.store.connection import connection_for
+from worker.store.keys import Keys, spread_tag
+from worker.store.session import Session
 
 
 class Shard:
-    def __init__(self, client: Any, settings: Settings, index: int, of: int) -> None:
+    def __init__(self, client: Any, settings: Settings, index: int, of: int, is_spread: bool = False) -> None:
         self._client = client
         self.settings = settings
         self.index = index
         self.of = of
-        self.keys = Keys(settings.namespace, index)
+        self.keys = Keys(settings.namespace, spread_tag(index, of) if is_spread else str(index))
+        # Who was last seen to hold the lease, and since when by this process's clock.
+        self.lease_holder = ("", 0.0)
+        # The id of a lease that this process could not give back. It need not wait for that one.
+        self.abandoned_lease = ""
 
-    def call(self, command: str, *arguments: Any, **options: Any) -> Any:
-        with reaching(self.settings):
-            return getattr(self._client, command)(*arguments, **options)
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Raises UnavailableError for any failure of Redis inside it."""
+        with connection_for(self._client, self.settings, self.keys.marker) as connection:
+            yield Session(connection, self.keys)
 
-    def run(
-        self, name: str, arguments: dict[str, Any], *blobs: bytes, experiments: Iterable[str] = ()
-    ) -> Any:
-        keys = self.keys.of_script(experiments)
-        rest = (len(keys), *keys, msgspec.json.encode(arguments), *blobs)
-        sha, source = script(name)
-        with reaching(self.settings):
-            try:
-                reply = self._client.evalsha(sha, *rest)
-            except NoScriptError:
-                reply = self._client.eval(source, *rest)
-        if reply == [b"stale"]:
-            raise StaleError("Redis does not stand where it stood")
-        return reply
+    def call(self, *command: Any) -> Any:
+        with self.session() as session:
+            return session.call(*command)
 
     def read(self, kind: str) -> dict[str, str]:
-        """One of the shard's small hashes."""
-        return {key.decode(): value.decode() for key, value in self.call("hgetall", self.keys[kind]).items()}
-
-    def scan(self, key: str, command: str = "hscan") -> Iterator[dict[bytes, Any]]:
-        """A large hash or sorted set, in pages. A field may come twice."""
-        cursor = None
-        while cursor != 0:
-            cursor, page = self.call(command, key, cursor or 0, count=1000)
-            if page:
-                yield dict(page)
+        with self.session() as session:
+            return session.read(kind)
 
     def positions(self) -> dict[str, Position]:
-        return {key: Position.parse(text) for key, text in self.read("offsets").items()}
+        return parse_positions(self.read("offsets"))
 
     def share(self, total: int) -> int:
         """This shard's part of a cap on the whole store, with room for the unevenness of hashing."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from worker.errors import UnavailableError, UserError
 from worker.schema.changes import differences, reapplied
-from worker.schema.definitions import Definition, Record
+from worker.schema.definitions import UNDECLARED, Definition, Record
 from worker.schema.store_settings import revise
 from worker.settings import Settings
 from worker.store.store import Store
@@ -74,7 +74,8 @@ def _apply_file(store: Store, definitions: dict[str, Definition]) -> None:
     for name in definitions:  # one fault refuses the whole file
         change(name, store.record(name))
     for name in definitions:
-        store.edit(name, partial(change, name))
+        # A store that does not know the experiment may have lost it, and with it changes made since.
+        store.edit(name, partial(change, name), is_default=store.record(name) == UNDECLARED)
     if definitions:
         # In one line, since a message that repeats is soon left out of the log.
         made = {name: lines for name, lines in changes.items() if lines}

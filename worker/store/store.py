@@ -1,55 +1,72 @@
 """Opening the store, and what an operator may change in it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import redis
 from msgspec.structs import replace
 
-from worker.errors import UserError
+from worker.errors import UnavailableError, UserError
+from worker.schema.batch import Cutoffs
 from worker.schema.definitions import Definition, Record
 from worker.schema.store_settings import Stored, StoreSettings, merge
 from worker.settings import Settings
-from worker.store.catalog import Catalog, new_token, refuse_other_format
+from worker.store import recount
+from worker.store.catalog import Catalog
 from worker.store.connection import address, connect, reaching, refuse_eviction
+from worker.store.identity import Identity, new_identity, refuse_other_format
 from worker.store.keys import shard_of
 from worker.store.replicas import Replicas
-from worker.store.scripts import FORMAT
 from worker.store.shard import Shard
 
 _CLUSTER_SHARDS = 16
 
 
-def stored_shards(client: Any, settings: Settings) -> int | None:
-    """How many shards the store has; None if there is no store yet. Refuses one that is unsafe to use."""
+def stored_meta(client: Any, settings: Settings) -> dict[str, str]:
+    """The first shard's `meta`; empty if there is no store yet. Refuses a store that is unsafe to use."""
     with reaching(settings):
         refuse_eviction(client)
-    meta = Shard(client, settings, 0, 1).read("meta")
-    if not meta:
-        return None
-    refuse_other_format(meta.get("format", "none"))
+    shard = Shard(client, settings, 0, 1)
+    if found := shard.call("HGET", shard.keys.marker, "format"):
+        refuse_other_format(found.decode())
+    if "shards" not in (meta := shard.read("meta")):
+        return {}
     if settings.shards not in (None, int(meta["shards"])):
         raise UserError(f"--shards is {settings.shards}, but the store was made with {meta['shards']}")
-    return int(meta["shards"])
+    return meta
+
+
+def stored_shards(client: Any, settings: Settings) -> int | None:
+    """How many shards the store has; None if there is no store yet."""
+    return int(meta["shards"]) if (meta := stored_meta(client, settings)) else None
+
+
+def layout(client: Any, settings: Settings, shards: int | None = None) -> Identity:
+    """A new identity with the stored shards, or else with those that a new store would get."""
+    if meta := stored_meta(client, settings):
+        return new_identity(int(meta["shards"]), meta["spread"] == "1")
+    is_cluster = isinstance(client, redis.RedisCluster)
+    return new_identity(settings.shards or shards or (_CLUSTER_SHARDS if is_cluster else 1), is_cluster)
+
+
+def shards_of(client: Any, settings: Settings, identity: Identity) -> list[Shard]:
+    count = int(identity["shards"])
+    return [Shard(client, settings, index, count, identity["spread"] == "1") for index in range(count)]
 
 
 class Store:
     def __init__(self, settings: Settings, create: bool = True) -> None:
         self.settings = settings
         self.client = connect(settings)
-        shards = stored_shards(self.client, settings)
-        if not shards and not create:
+        if not create and not stored_meta(self.client, settings):
             raise UserError(
                 f"Redis at {address(settings)} has no store in the namespace {settings.namespace}"
             )
-        is_cluster = isinstance(self.client, redis.RedisCluster)
-        shards = shards or settings.shards or (_CLUSTER_SHARDS if is_cluster else 1)
-        identity = {"format": str(FORMAT), "id": new_token(), "shards": str(shards)}
+        identity = layout(self.client, settings)
         self.catalogs = []
-        for index in range(shards):
-            self.catalogs.append(
-                catalog := Catalog(Shard(self.client, settings, index, shards), dict(identity))
-            )
+        for shard in shards_of(self.client, settings, identity):
+            self.catalogs.append(catalog := Catalog(shard, dict(identity)))
             catalog.sync()
             identity = self.catalogs[0].identity
         self.replicas = Replicas(self.catalogs[0].shard)
@@ -76,9 +93,9 @@ class Store:
     def record(self, experiment: str) -> Record:
         return self.catalog_of(experiment)[experiment]
 
-    def edit(self, experiment: str, change: Callable[[Record], Record]) -> Record:
+    def edit(self, experiment: str, change: Callable[[Record], Record], is_default: bool = False) -> Record:
         """`change` is called again if another process changes the record meanwhile."""
-        return self.catalog_of(experiment).edit(experiment, change)
+        return self.catalog_of(experiment).edit(experiment, change, is_default)
 
     def define(self, experiment: str, definition: Definition | None) -> Record:
         """Pauses, cuts and counts stay."""
@@ -86,21 +103,25 @@ class Store:
 
     def purge(self, experiment: str) -> Record:
         """An unchanged `--experiments` file does not bring the experiment back."""
-        return self.catalog_of(experiment).edit(
-            experiment, lambda old: Record(applied=old.applied), purge=True
-        )
+
+        def purged(old: Record, revision: int, cutoffs: Cutoffs) -> Record:
+            return Record(applied=old.applied, purge=revision, purged_before=cutoffs)
+
+        catalog = self.catalog_of(experiment)
+        record = catalog.remove(experiment, purged)
+        # The purge is in force. Ingest would free its blocks too, but ingest waits while Redis is full.
+        with suppress(UnavailableError):
+            recount.step(catalog, experiment)
+        return record
 
     def set_paused(self, experiment: str, arm: str, paused: bool) -> Record:
         return self.edit(experiment, lambda old: old.with_paused(arm, paused))
 
     def knows(self, experiment: str) -> bool:
         catalog = self.catalog_of(experiment)
-        cells = catalog.shard.keys.of_experiment(experiment)["cells"]
-        return bool(catalog[experiment].definition or catalog.shard.call("exists", cells))
+        return bool(catalog[experiment].definition or experiment in catalog.names.live)
 
     def knows_arm(self, experiment: str, arm: str) -> bool:
         catalog = self.catalog_of(experiment)
-        record, cells = catalog[experiment], catalog.shard.keys.of_experiment(experiment)["cells"]
-        return (
-            arm in record.arms or arm in record.paused or bool(catalog.shard.call("hget", cells, f"a{arm}"))
-        )
+        record = catalog[experiment]
+        return arm in record.arms or arm in record.paused or arm in catalog.names.index(experiment).arms

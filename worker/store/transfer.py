@@ -10,18 +10,24 @@ from typing import Any
 import msgspec
 
 from worker.errors import UnavailableError, UserError
+from worker.schema.facts import STORE, parse_key
 from worker.settings import Settings
-from worker.store.catalog import new_token, refuse_other_format
+from worker.store import history, recount
+from worker.store.catalog import Catalog
 from worker.store.connection import connect
-from worker.store.keys import SHARD_KEYS
+from worker.store.identity import begin_journal, refuse_other_format
+from worker.store.keys import FORMAT
+from worker.store.names import decode_page
+from worker.store.session import Command, Session, StaleError, hset_all
 from worker.store.shard import Shard
-from worker.store.store import Store, stored_shards
+from worker.store.store import Store, layout, shards_of
 
 _MAGIC = b"bandit-worker export\n"
 _LEASE_SECONDS = 15  # how long an export that has died goes on holding ingest
-_SORTED_SETS = ("changed", "due", "changes")
-# What serving processes have flushed belongs to those processes, not to the counts.
-_LEFT_OUT = ("meta", "writers", "flushes")
+# With the history's periods and the documented hashes, these are all that a store is. The journal is folded
+# into them first, and the other keys belong to running processes.
+_HASHES = ("counters", "offsets", "refused", "joins", "migrated", "counts", "facts", "periods", "names")
+_TRANSIENT = ("journal", "facts-log", "names-log", "flushes")
 
 
 class _Header(msgspec.Struct, tag=True):
@@ -42,65 +48,66 @@ class _End(msgspec.Struct, tag=True):
 _decode = msgspec.msgpack.Decoder(_Header | _Page | _End).decode
 
 
-def _keys(shard: Shard) -> Iterator[str]:
-    """The experiments' keys, and then those by which they are found."""
-    for name in {name for page in shard.scan(shard.keys["changed"], "zscan") for name in page}:
-        yield from shard.keys.of_experiment(name.decode()).values()
-    yield from (shard.keys[kind] for kind in SHARD_KEYS if kind not in _LEFT_OUT)
-
-
-def _is_sorted_set(key: str) -> bool:
-    return key.partition(":")[0] in _SORTED_SETS
+def _keys(session: Session) -> list[str]:
+    """The keys by which others are found come last."""
+    keys, pages = session.keys, session.scan(session.keys["names"])
+    experiments = {decode_page(value).experiment for page in pages for value in page.values()}
+    return [
+        *(key for name in experiments for key in keys.by_arm(name)),
+        *(keys[str(kind)] for kind in (*history.periods(session), *_HASHES)),
+    ]
 
 
 def _frames(store: Store) -> Iterator[_Header | _Page | _End]:
     """Shard by shard: each has offsets of its own, so they need not be of the same moment."""
-    yield _Header(store.catalogs[0].identity["format"], len(store.catalogs))
-    metas = []
-    for shard in (catalog.shard for catalog in store.catalogs):
-        holder = new_token()
-
-        def hold(seconds: int, shard: Shard = shard, holder: str = holder) -> bytes:
-            version: bytes = shard.run("hold", {"holder": holder, "seconds": seconds})
-            return version
-
-        version, held_at = hold(_LEASE_SECONDS), time.monotonic()
-        try:
-            metas.append(shard.read("meta"))
-            for key in _keys(shard):
-                short = key.removeprefix(shard.keys.prefix)
-                for page in shard.scan(key, "zscan" if _is_sorted_set(short) else "hscan"):
-                    yield _Page(shard.index, short, page)
-                    if time.monotonic() - held_at > 1:
-                        hold(_LEASE_SECONDS)
-                        held_at = time.monotonic()
-        finally:
-            is_unchanged = hold(0) == version
-        if not is_unchanged:
-            raise UnavailableError(
-                "the store changed during the export, which was too slow or met a change; try again"
-            )
+    yield _Header(str(FORMAT), len(store.catalogs))
+    metas: list[dict[str, str]] = []
+    try:
+        for catalog in store.catalogs:
+            yield from _pages(catalog, metas)
+    except StaleError:
+        raise UnavailableError(
+            "the store changed during the export, which was too slow or met a change; try again"
+        ) from None
     yield _End(metas)
+
+
+def _pages(catalog: Catalog, metas: list[dict[str, str]]) -> Iterator[_Page]:
+    """The lease keeps ingest waiting. Only operators' changes need none."""
+    with catalog.leased(term=_LEASE_SECONDS, even_if_full=True) as lease:
+        recount.fold_all(catalog, lease)
+        metas.append(lease.meta)
+        renewed_at = time.monotonic()
+        for key in _keys(lease.session):
+            for page in lease.session.scan(key):
+                yield _Page(catalog.shard.index, key.removeprefix(lease.keys.prefix), dict(page.items()))
+                if time.monotonic() - renewed_at > 1:
+                    lease.commit()
+                    renewed_at = time.monotonic()
+        lease.commit()
+        if lease.meta.get("facts") != metas[-1].get("facts"):
+            raise StaleError("an experiment was changed")
 
 
 def export_store(settings: Settings, path: Path) -> int:
     """Returns how many experiments it wrote. The file appears whole or not at all."""
     store, partial = Store(settings, create=False), path.with_name(f".{path.name}.partial")
-    experiments: set[bytes] = set()
     try:
         with gzip.open(partial, "wb", compresslevel=1) as file:
             file.write(_MAGIC)
             for frame in _frames(store):
                 packed = msgspec.msgpack.encode(frame)
                 file.write(len(packed).to_bytes(4, "big") + packed)
-                if isinstance(frame, _Page) and frame.key in ("changed", "definitions"):
-                    experiments.update(frame.fields)
         partial.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
-    return len(experiments)
+    return sum(len(_experiments(catalog)) for catalog in store.catalogs)
+
+
+def _experiments(catalog: Catalog) -> set[str]:
+    return {name for name, record in catalog.records.items() if record.definition} | catalog.names.live.keys()
 
 
 def _read(path: Path) -> Iterator[Any]:
@@ -124,31 +131,40 @@ def import_store(settings: Settings, path: Path, replace: bool) -> None:
     refuse_other_format(header.format)
     *_, end = (frame for frame in frames if not isinstance(frame, _Page))  # the whole file is sound
     client = connect(settings)
-    present = stored_shards(client, settings)
-    if (wanted := present or settings.shards or header.shards) != header.shards:
+    identity = layout(client, settings, header.shards) | {"imported": "1"}
+    if (wanted := int(identity["shards"])) != header.shards:
         raise UserError(
             f"the export has --shards {header.shards} and this store {wanted}; they must be the same"
         )
-    shards = [Shard(client, settings, index, header.shards) for index in range(header.shards)]
-    if not replace and any(
-        shard.call("exists", shard.keys["changed"], shard.keys["definitions"]) for shard in shards
-    ):
+    shards = shards_of(client, settings, identity)
+    if not replace and any(map(_holds_experiments, shards)):
         raise UserError(
             "the store already holds experiments: pass --replace to discard them, or use another --namespace"
         )
 
-    identity = {"format": header.format, "shards": header.shards, "id": new_token(), "imported": 1}
     for shard in shards:
-        shard.run("replace_meta", {"meta": identity | {"importing": 1, "hold": 2**40, "config": new_token()}})
-        for key in list(_keys(shard)):
-            shard.call("unlink", key)
+        with shard.session() as session:
+            _replace_meta(session, identity | {"importing": "1"}, [("UNLINK", shard.keys["lease"])])
+            for key in (*_keys(session), *(shard.keys[kind] for kind in _TRANSIENT)):
+                session.call("UNLINK", key)
     for page in _read(path):
         if isinstance(page, _Page):
-            shard = shards[page.shard]
-            shard.call(
-                "zadd" if _is_sorted_set(page.key) else "hset", shard.keys[page.key], mapping=page.fields
-            )
+            with shards[page.shard].session() as session:
+                session.pipeline(*hset_all(session.keys.prefix + page.key, page.fields))
     # The first shard last: it is the one that a starting worker looks at.
     for shard, meta in reversed(list(zip(shards, end.metas, strict=True))):
-        fresh = identity | {"born": new_token(), "config": new_token(), "hold": 0}
-        shard.run("replace_meta", {"meta": meta | fresh})
+        with shard.session() as session:
+            _replace_meta(session, meta | identity, begin_journal(session, int(meta["folded"]) + 1))
+
+
+def _holds_experiments(shard: Shard) -> bool:
+    with shard.session() as session:
+        subjects = (parse_key(key) for page in session.scan(shard.keys["facts"]) for key in page)
+        return bool(session.call("HLEN", shard.keys["names"])) or any(name != STORE for name, _ in subjects)
+
+
+def _replace_meta(session: Session, meta: dict[str, str], more: list[Command]) -> None:
+    """At once: a worker that found it missing would make a store of its own."""
+    keys = session.keys
+    marker = ("HSET", keys.marker, "format", FORMAT)
+    session.write_if([], [("UNLINK", keys["meta"]), *hset_all(keys["meta"], meta), marker, *more])

@@ -102,6 +102,15 @@ COUNTERS = {
     "unsegmented": _metric(
         "store", "events_unsegmented_total", "Events counted without their segment, past a cap."
     ),
+    "forgotten": _metric(
+        "store", "events_forgotten_total", "Events passed over because their arm was forgotten."
+    ),
+    "commits": _metric("store", "commits_total", "Transactions that counted events."),
+    "retries": _metric(
+        "store",
+        "commit_retries_total",
+        "Such transactions that failed or were in doubt, and were tried again.",
+    ),
     "uncounted": _metric("store", "selections_dropped_total", "Selections that a cap kept out of the store."),
 }
 JOIN_ENTRIES = _metric("store", "join_decisions", "Decisions held in the join state.")

@@ -1,0 +1,63 @@
+"""What makes a store the same store: its format, id and shards, in the `meta` of each shard."""
+
+import time
+
+from worker.errors import UnavailableError, UserError
+from worker.store import journal
+from worker.store.keys import FORMAT
+from worker.store.session import Command, Session, hset_all, new_token
+
+Identity = dict[str, str]
+_FIELDS = ("format", "id", "shards", "spread", "start", "imported")
+
+
+def new_identity(shards: int, is_spread: bool) -> Identity:
+    return {"format": str(FORMAT), "id": new_token(), "shards": str(shards), "spread": str(int(is_spread))}
+
+
+def refuse_other_format(found: str) -> None:
+    if found != str(FORMAT):
+        raise UserError(
+            f"the store has format version {found}, and this release knows only {FORMAT}: "
+            "upgrade bandit-worker. Nothing was changed."
+        )
+
+
+def adopted(mine: Identity, meta: dict[str, str]) -> Identity:
+    """What Redis says, and what this process remembers where Redis says nothing."""
+    if not meta:
+        return mine
+    refuse_other_format(meta.get("format", str(FORMAT)))
+    if "importing" in meta:
+        raise UnavailableError("an import is under way; if it was interrupted, run it again with --replace")
+    if any(meta.get(field, mine[field]) != mine[field] for field in ("shards", "spread")):
+        raise UserError(f"the store was made anew, with other shards than the {mine['shards']} that it had")
+    return ({} if is_replaced(mine, meta) else mine) | {
+        field: meta[field] for field in _FIELDS if field in meta
+    }
+
+
+def is_replaced(mine: Identity, meta: dict[str, str]) -> bool:
+    """An import puts another store in this one's place: nothing of the old one is to be put back."""
+    return "imported" in meta and meta["id"] != mine.get("id")
+
+
+def begin_journal(session: Session, at_least: int = 0) -> list[Command]:
+    """The writes that give a shard an empty journal, all of which is folded and published."""
+    first = max(journal.id_at(int(session.call("TIME")[0])), at_least)
+    return [
+        ("UNLINK", session.keys["journal"]),
+        journal.append(session.keys, journal.Entry(time.time()), first),
+        ("HSET", session.keys["meta"], "folded", first, "published", first),
+    ]
+
+
+def complete(session: Session, identity: Identity, meta: dict[str, str]) -> None:
+    """Gives the shard the fields that it lacks, unless another process gets in first."""
+    missing = {field: value for field, value in identity.items() if field not in meta}
+    writes = hset_all(session.keys["meta"], missing)
+    if "id" in missing:
+        writes += begin_journal(session)
+        if not session.call("HGET", session.keys.marker, "format"):
+            writes.append(("HSET", session.keys.marker, "format", FORMAT))
+    session.write_if([(session.keys["meta"], field, "") for field in missing], writes, even_if_full=True)

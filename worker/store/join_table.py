@@ -1,0 +1,189 @@
+"""The join state: the reports of recent decisions, as a linear hash table inside one Redis hash.
+
+Each field of the hash is a *bucket*: a dozen rows of 22 bytes end to end. So a decision needs no key or
+field of its own. Rows that have expired are left out whenever their bucket is written, and a sweep visits
+the buckets that no event does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from worker.bandit.evidence import Bools, Ints
+from worker.store.join import REPORT, Reports
+from worker.store.journal import Rows, concatenate
+from worker.store.lease import Lease
+from worker.store.session import hdel, hset, hset_all
+
+ROW = np.dtype(
+    [
+        ("key", "<u8"),  # its low bits choose the bucket
+        ("retained_from", "<u4"),
+        ("second", "<u4"),
+        ("value", "<u4"),  # an impression's cell, or a reward as a 32-bit float
+        ("bits", "<u2"),  # the millisecond, and these flags
+    ]
+)
+_MILLISECOND = (1 << 10) - 1
+_REWARD, _FIRST, _WAITING = 1 << 10, 1 << 11, 1 << 12
+# The impression was written by format 1, and its cell is counted from its experiment's first cell.
+MIGRATED = 1 << 13
+# The row is no report. It adds eight bytes, in `second` and `value`, to the report before it, and its
+# millisecond says what they are. So far there is one kind: a reward that a 32-bit float cannot hold.
+_EXTENSION = 1 << 14
+_EXACT_REWARD = _EXTENSION | 0
+
+_SMALLEST = 64  # buckets
+_MOST_ROWS, _FEWEST_ROWS = 12, 9  # in an average bucket
+_STEP = 2000  # buckets that one transaction sweeps, adds or removes
+_PASSES_A_WINDOW = 4
+_FILTER_BITS = 18
+
+
+def encode(reports: Reports) -> Rows:
+    rows, is_reward = np.empty(len(reports), ROW), reports["is_reward"]
+    rows["key"], rows["retained_from"] = reports["key"], reports["retained_from"]
+    rows["second"], milliseconds = np.divmod(reports["time"], 1000)
+    rows["bits"] = (
+        milliseconds + _REWARD * is_reward + _FIRST * reports["is_first"] + _WAITING * reports["is_waiting"]
+    )
+    rounded = reports["reward"].astype("<f4")
+    rows["value"] = np.where(is_reward, rounded.view("<u4"), reports["cell"])
+    if not len(inexact := np.flatnonzero(rounded != reports["reward"])):
+        return rows
+    extensions = rows.take(inexact)
+    extensions["second"], extensions["value"] = reports["reward"][inexact].view("<u4").reshape(-1, 2).T
+    extensions["bits"] = _EXACT_REWARD
+    return np.insert(rows, inexact + 1, extensions)
+
+
+def decode(rows: Rows, first_cells: Callable[[NDArray[np.uint64]], Ints]) -> Reports:
+    """`first_cells` says, for the keys of migrated rows, where their experiments' cells begin."""
+    reports, bits = np.zeros(len(rows), REPORT), rows["bits"]
+    reports["key"], reports["retained_from"] = rows["key"], rows["retained_from"]
+    reports["time"] = rows["second"] * np.int64(1000) + (bits & _MILLISECOND)
+    for name, flag in (("is_reward", _REWARD), ("is_first", _FIRST), ("is_waiting", _WAITING)):
+        reports[name] = bits & flag
+    is_reward = reports["is_reward"]
+    reports["reward"][is_reward] = rows["value"][is_reward].view("<f4")
+    reports["cell"] = rows["value"] * ~is_reward
+    if len(migrated := np.flatnonzero(bits & MIGRATED)):
+        reports["cell"][migrated] = rows["value"][migrated] + first_cells(rows["key"][migrated])
+    exact = np.flatnonzero(bits == _EXACT_REWARD)
+    reports["reward"][exact - 1] = np.column_stack([rows["second"][exact], rows["value"][exact]]).view("<f8")[
+        :, 0
+    ]
+    return reports.compress(bits & _EXTENSION == 0)
+
+
+def _bucket_of(keys: NDArray[Any], size: int) -> NDArray[np.uint32]:
+    """Buckets are split one at a time, in order. One that has been split uses one more bit of the key."""
+    half = 1 << size.bit_length() - 1
+    buckets = keys.astype(np.uint32) & np.uint32(2 * half - 1)
+    buckets -= (buckets >= size) * np.uint32(half)
+    return buckets
+
+
+def _fields(buckets: NDArray[Any]) -> list[bytes]:
+    return list(buckets.astype("<u4").view("V4").tolist())
+
+
+def _is_among(keys: NDArray[np.uint64], wanted: NDArray[np.uint64]) -> Bools:
+    """`np.isin`, several times as fast where few keys are wanted: most fail a look at their high bits."""
+    may_be = np.zeros(1 << _FILTER_BITS, bool)
+    may_be[(wanted >> 64 - _FILTER_BITS).view(np.intp)] = True
+    found: Bools = may_be[(keys >> 64 - _FILTER_BITS).view(np.intp)]
+    candidates, wanted = keys[found], np.sort(wanted)
+    found[found] = wanted.take(wanted.searchsorted(candidates), mode="clip") == candidates
+    return found
+
+
+class JoinTable:
+    """One transaction's work on the table: `take` some decisions out, then `put` them back."""
+
+    def __init__(self, lease: Lease, horizon: int, window: float) -> None:
+        """Rows retained from before `horizon`, a Unix second, are freed."""
+        self._lease, self._horizon, self._window = lease, horizon, window
+        self._size, self._count, self._decisions, self._cursor, self._swept_to, self._owed = (
+            int(lease.meta.get(f"join_{name}", 0))
+            for name in ("size", "rows", "decisions", "cursor", "swept_to", "owed")
+        )
+        self._size = self._new_size = max(self._size, _SMALLEST)
+        self._buckets: NDArray[Any] = np.zeros(0, np.uint32)
+        self._rows = self._taken = np.zeros(0, ROW)
+        self._is_kept: Bools = np.zeros(0, bool)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether another transaction would sweep or resize, even without events."""
+        return self._owed > 0 or self._wanted_size(self._count) != self._new_size
+
+    def take(self, keys: NDArray[np.uint64]) -> Rows:
+        """The rows of these decisions. It also reads the buckets that are to be swept, split or merged."""
+        size = self._size
+        self._new_size = min(max(self._wanted_size(self._count + len(keys)), size - _STEP), size + _STEP)
+        smaller, larger = sorted((size, self._new_size))
+        resized = np.arange(smaller, larger, dtype=np.uint32)
+        wanted = [_bucket_of(keys, size), resized, _bucket_of(resized, smaller), self._sweep(len(keys))]
+        self._buckets = np.unique(np.concatenate(wanted))
+        values = self._lease.session.hmget(self._lease.keys["joins"], _fields(self._buckets))
+        self._rows = np.frombuffer(b"".join(filter(None, values)), ROW)
+        self._is_kept = ~_is_among(self._rows["key"], keys)
+        self._taken = self._rows.compress(~self._is_kept)
+        return self._taken
+
+    def put(self, rows: Rows) -> int:
+        """Stages the writes. Returns how many freed decisions had a reward that found no impression."""
+        is_expired = self._is_kept & (self._rows["retained_from"] < self._horizon)
+        freed = self._rows["bits"][is_expired]
+        self._count += len(rows) - len(self._taken) - len(freed)
+        self._decisions += _flagged(rows["bits"], _FIRST) - _flagged(self._taken["bits"], _FIRST)
+        self._decisions -= _flagged(freed, _FIRST)
+        if len(rows) or len(freed) or self._new_size != self._size:
+            is_kept = np.concatenate([self._is_kept & ~is_expired, np.ones(len(rows), bool)])
+            self._write(concatenate([self._rows, rows], ROW), np.flatnonzero(is_kept))
+        state = {
+            "size": self._new_size,
+            "rows": self._count,
+            "decisions": self._decisions,
+            "cursor": self._cursor,
+            "swept_to": self._swept_to,
+            "owed": self._owed,
+        }
+        self._lease.writes += hset_all(self._lease.keys["meta"], {f"join_{k}": v for k, v in state.items()})
+        return _flagged(freed, _WAITING)
+
+    def _wanted_size(self, rows: int) -> int:
+        return max(min(self._new_size, rows // _FEWEST_ROWS), -(-rows // _MOST_ROWS), _SMALLEST)
+
+    def _sweep(self, events: int) -> NDArray[np.uint32]:
+        """The sweep owes some passes over the table for each window that the horizon moves.
+
+        Each event rewrites a bucket too, and so pays for one. Under steady traffic nothing is left to sweep.
+        """
+        size = self._size
+        if due := int(size * max(self._horizon - self._swept_to, 0) * _PASSES_A_WINDOW / self._window):
+            self._owed, self._swept_to = min(self._owed + due, size), self._horizon
+        self._owed = max(self._owed - events, 0) if self._count else 0
+        step = min(self._owed, _STEP, size)
+        buckets = (self._cursor + np.arange(step)) % size
+        self._cursor, self._owed = (self._cursor + step) % size, self._owed - step
+        return buckets.astype(np.uint32)
+
+    def _write(self, rows: Rows, kept: Ints) -> None:
+        """The sort is stable, so that an extension stays behind its report."""
+        homes = _bucket_of(rows["key"], self._new_size)[kept]
+        order = homes.argsort(kind="stable")
+        data = rows.take(kept[order]).tobytes()
+        ends = homes[order].searchsorted(self._buckets, side="right") * ROW.itemsize
+        starts = np.concatenate([[0], ends[:-1]])
+        is_empty, key = starts == ends, self._lease.keys["joins"]
+        bounds = zip(starts[~is_empty].tolist(), ends[~is_empty].tolist(), strict=True)
+        self._lease.writes += hset(key, _fields(self._buckets[~is_empty]), [data[a:b] for a, b in bounds])
+        self._lease.writes += hdel(key, _fields(self._buckets[is_empty]))
+
+
+def _flagged(bits: NDArray[np.uint16], flag: int) -> int:
+    return int(np.count_nonzero(bits & flag))

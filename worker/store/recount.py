@@ -1,0 +1,107 @@
+"""Bringing blocks into line with what an operator has said since they were counted.
+
+After a cut or a new half-life their sums are worked out again from the history. After a `forget` their cells
+lose those names, and after a purge they are freed. A page says under which rules its block was counted, so
+the work that is left can always be told from the store, and any process may do it.
+"""
+
+import time
+
+import numpy as np
+from msgspec.structs import replace
+
+from worker.schema.definitions import Record
+from worker.store import history, journal, publish
+from worker.store.catalog import Catalog
+from worker.store.counts import TOTALS, Counts, cells_in
+from worker.store.fold import Fold
+from worker.store.history import FOREVER
+from worker.store.journal import Entry
+from worker.store.lease import Lease
+from worker.store.names import Named, Page
+from worker.store.session import hdel
+
+_BLOCKS_A_COMMIT = 8
+_SECONDS_A_STEP = 0.1
+
+
+def fold_all(catalog: Catalog, lease: Lease) -> None:
+    """Afterwards the stored counts, the history and the documented hashes hold every delta."""
+    for _ in range(2 if lease.meta.get("publishing") else 1):  # one that stopped halfway is finished first
+        publishing = publish.Publishing(catalog, lease)
+        while publishing.step(lease):
+            pass
+    while int(lease.meta["folded"]) < int(lease.meta["published"]):
+        fold = Fold(catalog, lease)
+        while fold.step(lease):
+            pass
+
+
+def step(catalog: Catalog, only: str | None = None) -> bool:
+    """Does some of the work. It runs on a full Redis too, since a purge is what makes room. True if more."""
+
+    def left() -> set[str]:
+        return catalog.names.outdated if only is None else catalog.names.outdated & {only}
+
+    with catalog.leased(even_if_full=True) as lease:
+        if left():
+            fold_all(catalog, lease)
+        until = time.monotonic() + _SECONDS_A_STEP
+        while left() and time.monotonic() < until:
+            name = min(left())
+            record, pages = catalog[name], catalog.names.owned_by(name).items()
+            if purged := [block for block, page in pages if page.purge != record.purge]:
+                _free(catalog, lease, purged[:_BLOCKS_A_COMMIT])
+            else:
+                blocks = [block for block, page in pages if page.counting_rules != record.counting_rules]
+                _recount(catalog, lease, name, sorted(blocks[:_BLOCKS_A_COMMIT]))
+        return bool(left())
+
+
+def _entry(counts: Counts, blocks: list[int], freed: list[int]) -> Entry:
+    counts.reserve(max(blocks) + 1)
+    recounted = {block: journal.pack(counts.blocks[block : block + 1]) for block in blocks}
+    return Entry(time.time(), recounted=recounted, freed=freed)
+
+
+def _free(catalog: Catalog, lease: Lease, blocks: list[int]) -> None:
+    history.delete(lease, blocks)
+    lease.writes.append(journal.append(lease.keys, _entry(Counts(), blocks, cells_in(blocks).tolist())))
+    catalog.write_names(lease, dict.fromkeys(blocks))
+
+
+def _recount(catalog: Catalog, lease: Lease, experiment: str, blocks: list[int]) -> None:
+    counts, names, record, now = Counts(), catalog.names, catalog[experiment], time.time()
+    counts.load(lease.session, blocks)
+    before = counts.blocks["sums"][blocks][..., TOTALS]
+    counts.blocks["sums"][blocks] = 0
+    for period, buckets in history.read(lease.session, blocks):
+        buckets = buckets.compress(~catalog.cut_edges.locate(buckets)[1])
+        if period.width != FOREVER:  # a bucket's impressions are taken to be in its middle
+            buckets["second"] = (buckets["second"] + np.minimum(buckets["second"] + period.width, now)) // 2
+        counts.add(buckets, now, names.half_lives)
+    change = (counts.blocks["sums"][blocks][..., TOTALS] - before).reshape(-1, 3)
+    deltas = journal.deltas_of(cells_in(blocks), np.zeros(len(change), np.intp), *change.T, 0)
+    publish.add(lease, publish.by_arm(names, deltas.compress(change.any(1))))
+    lease.writes.append(journal.append(lease.keys, _entry(counts, blocks, [])))
+
+    old_pages = {block: names.pages[block] for block in blocks}
+    arms = {cell.arm for page in old_pages.values() for cell in page.cells if cell} & record.forgotten_arms
+    for key in lease.keys.by_arm(experiment):
+        lease.writes += hdel(key, list(arms))
+    catalog.write_names(lease, {block: _revised(page, record) for block, page in old_pages.items()})
+
+
+def _revised(page: Page, record: Record) -> Page:
+    """A forgotten cell keeps its number, since the join state may still name it. It only loses its name."""
+
+    def revised(cell: Named) -> Named:
+        long_ago = min(cell.counted_until, 1)
+        if cell.arm in record.forgotten_arms:
+            return Named("", "", "", long_ago, cell.kept_until)
+        if cell.segment in record.forgotten_segments:
+            return cell._replace(segment="", counted_until=long_ago)
+        return cell
+
+    cells = tuple(cell and revised(cell) for cell in page.cells)
+    return replace(page, counting_rules=record.counting_rules, cells=cells)
