@@ -1,33 +1,57 @@
-"""Runs the benchmarks, and fails if a target is missed. Needs Linux, wrk and a quiet machine.
+"""Runs the benchmarks, and fails if a target is missed. Needs Linux, wrk, a JDK and a quiet machine.
 
 Each part's method is at the top of its module. Figures gather in a JSON file, where a part that is run again
 replaces its own.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 
-import msgspec
-
-from benchmarks import commands, ingest, latency, memory, selection, wide_ingest, wide_serving
+from benchmarks import (
+    commands,
+    contention,
+    history,
+    ingest,
+    latency,
+    many_experiments,
+    memory,
+    selection,
+    wide_ingest,
+    wide_serving,
+)
 from benchmarks.figures import Figure, show
 from benchmarks.plot import draw
 from benchmarks.rig import Bench
 
-TARGETS = {
+STORE = {
     "ingest": ingest.ingest,
+    "streams": ingest.streams,
+    "contention": contention.contention,
+    "history": history.month,
+    "history-minutes": history.minutes,
+    "history-half-life": history.half_life,
+    "history-window": history.long_window,
+    "selection-wide": selection.selection_wide,
+    "freshness-wide": latency.freshness_wide,
+    "memory": memory.memory,
+    "expiry": memory.expiry,
+    "churn": many_experiments.churn,
+    "scrape": many_experiments.scrape,
+}
+TARGETS = STORE | {
     "quix": ingest.quix,
+    "reading": ingest.reading,
     "selection": selection.selection,
     "backlog": latency.backlog,
     "freshness": latency.freshness,
-    "memory": memory.memory,
     "memory-large": memory.memory_large,
 }
 WIDE = {
-    "expiry": memory.expiry,
     "shapes": wide_ingest.shapes,
     "features": wide_serving.features,
     "large": wide_serving.large,
@@ -35,8 +59,8 @@ WIDE = {
     "growth": commands.growth,
 }
 PROGRAMS = "statistics", "lab"  # these print their own results
-GROUPS = {"targets": [*TARGETS], "wide": [*WIDE]}
-PLOT = Path("docs/img/speed.png")
+GROUPS = {"store": [*STORE], "targets": [*TARGETS], "wide": [*WIDE]}
+PLOT, PLOTTED = Path("docs/img/speed.png"), ("ingest", "streams", "quix", "selection")
 
 
 def main() -> None:
@@ -52,8 +76,7 @@ def main() -> None:
     if unknown := set(args.names) - set(known):
         parser.error(f"there is no part {min(unknown)}: choose from {', '.join(known)}")
     names = [part for name in args.names for part in GROUPS.get(name, [name])]
-    stored = args.json.read_bytes() if args.json.exists() else b"{}"
-    saved, missed = msgspec.json.decode(stored, type=dict[str, list[Figure]]), []
+    saved, missed = json.loads(args.json.read_text()) if args.json.exists() else {}, []
     with Bench(args.quick) as bench:
         for name in names if names or args.plot else [*parts, *PROGRAMS]:
             if name in PROGRAMS:
@@ -64,11 +87,11 @@ def main() -> None:
             show(f"{name} ({time.monotonic() - began:.0f} s)", figures)
             missed += [name] * any(figure.missed for figure in figures)
             if not args.quick:
-                saved[name] = figures
+                saved[name] = [asdict(figure) for figure in figures]
                 args.json.parent.mkdir(parents=True, exist_ok=True)
-                args.json.write_bytes(msgspec.json.format(msgspec.json.encode(saved)))
+                args.json.write_text(json.dumps(saved, indent=2))
     if args.plot:
-        draw([figure for name in TARGETS for figure in saved.get(name, [])], PLOT)
+        draw([Figure(**figure) for name in PLOTTED for figure in saved.get(name, [])], PLOT)
     sys.exit(f"Targets were missed in: {', '.join(missed)}" if missed else 0)
 
 

@@ -1,5 +1,6 @@
 """A measured figure, and the table of them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,7 +11,10 @@ from rich.table import Column, Table
 
 @dataclass
 class Figure:
-    """With a peer, the target is on the ratio of the two values; without, on the value."""
+    """With a peer, the target is on the ratio of the two values; without, on the value.
+
+    A value that could not be measured is NaN, and misses its target.
+    """
 
     name: str
     value: float
@@ -32,11 +36,15 @@ class Figure:
 
     @property
     def missed(self) -> bool:
-        return self.score < (self.least or 0) or (self.most is not None and self.score > self.most)
+        least = -math.inf if self.least is None else self.least
+        most = math.inf if self.most is None else self.most
+        return bool(self.target) and not least <= self.score <= most
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if math.isnan(value):
+        return "unknown"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def show(title: str, figures: Iterable[Figure]) -> None:
@@ -47,4 +55,4 @@ def show(title: str, figures: Iterable[Figure]) -> None:
         verdict = "MISSED" if each.missed else each.target and "met"
         cells = each.name, number(each.value), each.unit, each.peer, *beside, each.target, verdict
         table.add_row(*cells, style="red" if each.missed else None)
-    Console(markup=False, width=None if Console().is_terminal else 170).print(table)
+    Console(markup=False, width=None if Console().is_terminal else 190).print(table)

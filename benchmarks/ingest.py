@@ -1,78 +1,75 @@
-"""Joined events a second on one core, beside three peers.
+"""Joined events a second on one core, beside the peers. `steady` has the method.
 
-Each program is started and given some traffic, so that start-up and joining the group are over. Then, five
-times in turn, each drains the same backlog of 100,000 decisions (see `traffic`) from 4 partitions a topic;
-the figure is the median. The counts of every program that counts must equal the traffic's. A peer has
-finished when it has committed its offsets. `ingest` leaves out Quix Streams, which takes longest.
+ingest: beside the batched loop, on three shapes of traffic, and each wide shape beside one experiment.
+streams, quix: beside Kafka Streams, after 500,000 decisions have warmed up its compiler, and Quix Streams.
+reading: beside kafka-python merely reading, and with events in arrays.
 """
 
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 from benchmarks.figures import Figure
-from benchmarks.rig import Bench, Rig, one_core, other_cores
-from benchmarks.traffic import Traffic
+from benchmarks.peer_rigs import LoopRig, QuixRig, ReaderRig, StreamsRig
+from benchmarks.rig import Bench, Rig, one_core
+from benchmarks.steady import RATE, Side, expiry_kept_up, measure, short_window
 
-_QUIX = ["quixstreams==3.28.1", "confluent-kafka==2.12.2", "rocksdict==0.3.29", "redis==8.2.1"]
-RATE = "events/CPU s"
-
-
-class PeerRig(Rig):
-    def has_read_all(self) -> bool:
-        ends = self.ends("impressions", "rewards")
-        # The last offset is the transaction's marker.
-        return all(max(place.offset, 0) >= ends[place] - 1 for place in self.onlooker.committed([*ends]))
+_NARROW = "one experiment"
+_SHAPES = {_NARROW: {}, "100 segments": {"segments": 100}, "1,000 experiments": {"experiments": 1000}}
+_WORKER_SHAPES = _SHAPES | {"10,000 arms": {"arms": 10_000}}
 
 
-def _quix_python() -> Path:
-    """Quix Streams needs an older confluent-kafka than the project, so it has its own environment."""
-    venv = Path(".venv-quix")
-    if not (venv / "bin/pip").exists():
-        print(f"Installing Quix Streams into {venv}", flush=True)
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-    subprocess.run([venv / "bin/pip", "install", "-q", "--disable-pip-version-check", *_QUIX], check=True)
-    return venv / "bin/python"
+class _Sides(ExitStack):
+    """Starts programs on the one core, all with the same window."""
 
+    def __init__(self, bench: Bench, window: int) -> None:
+        super().__init__()
+        self._bench, self._options = bench, short_window(bench, window)
 
-def _rates(bench: Bench, arrays: dict[str, int], peers: dict[str, object]) -> dict[str, float]:
-    """Of a worker for each size of array, and of each peer under its Python."""
-    with ExitStack() as stack:
-        rigs = {}
+    def add(self, kind: type[Rig], **shape: object) -> Side:
         with one_core():
-            for name in arrays:
-                rigs[name] = stack.enter_context(Rig(bench))
-                rigs[name].start(roles="ingest")
-            for name, python in peers.items():
-                rigs[name] = stack.enter_context(PeerRig(bench))
-                rigs[name].start_peer(name, python=python)
-        stack.enter_context(other_cores())
-
-        def drain(name: str, decisions: int, seed: int) -> float:
-            return rigs[name].drain(Traffic(decisions, seed, array=arrays.get(name, 1)))
-
-        for name in rigs:
-            drain(name, 5000, 99)
-        size = bench.size(100_000)
-        rates = bench.medians(5, **{name: lambda turn, name=name: drain(name, size, turn) for name in rigs})
-        for name in rigs.keys() - {"reader"}:
-            rigs[name].check_counts()
-        shares = (f"{name} {rig.cpu(slice(1)) / rig.events * 1e6:.1f}" for name, rig in rigs.items())
-        print(f"Redis's own CPU, in µs an event: {', '.join(shares)}")
-        return rates
+            rig = self.enter_context(kind(self._bench, **self._options))
+            rig.start_ingest()
+        return Side(rig, shape)
 
 
 def ingest(bench: Bench) -> Iterator[Figure]:
-    rates = _rates(bench, {"single": 1, "arrays": 100}, dict.fromkeys(["lua_loop", "reader"], sys.executable))
-    single = rates["single"]
-    yield Figure("joined events", single, RATE, "confluent-kafka and Lua", rates["lua_loop"], least=1.5)
-    reading = 1e6 / rates["reader"]
-    yield Figure("CPU per event", 1e6 / single, "µs", "kafka-python merely reading", reading, most=2)
-    yield Figure("events in arrays of 100", rates["arrays"], RATE, "one event a record", single)
+    with _Sides(bench, window=30) as sides:
+        workers = {name: sides.add(Rig, **shape) for name, shape in _WORKER_SHAPES.items()}
+        loops = {name: sides.add(LoopRig, **shape) for name, shape in _SHAPES.items()}
+        in_turn = [each[name] for name in workers for each in (workers, loops) if name in each]
+        measure(bench, in_turn)
+    peer, narrow = "the batched loop", workers[_NARROW]
+    for name, loop in loops.items():
+        yield Figure(f"joined events, {name}", workers[name].rate, RATE, peer, loop.rate, least=1.3)
+    for name, wide in workers.items():
+        if wide is not narrow:
+            yield Figure(f"CPU per event, {name}", wide.cost, "µs", _NARROW, narrow.cost, most=1.5)
+    for name, loop in loops.items():
+        own = workers[name].redis_cost
+        yield Figure(f"Redis's CPU per event, {name}", own, "µs", peer, loop.redis_cost, most=0.4)
+    yield from expiry_kept_up(in_turn)
+
+
+def _beside(bench: Bench, name: str, kind: type[Rig], least: float, warm_up: int) -> Iterator[Figure]:
+    with _Sides(bench, window=15) as sides:
+        worker, peer = both = [sides.add(Rig), sides.add(kind)]
+        measure(bench, both, warm_up)
+    yield Figure(f"joined events, {_NARROW}", worker.rate, RATE, name, peer.rate, least=least)
+    yield from expiry_kept_up(both)
+
+
+def streams(bench: Bench) -> Iterator[Figure]:
+    return _beside(bench, "Kafka Streams", StreamsRig, least=2, warm_up=5)
 
 
 def quix(bench: Bench) -> Iterator[Figure]:
-    rates = _rates(bench, {"single": 1}, {"quix": _quix_python()})
-    yield Figure("joined events", rates["single"], RATE, "Quix Streams", rates["quix"], least=3)
+    return _beside(bench, "Quix Streams", QuixRig, least=3, warm_up=3)
+
+
+def reading(bench: Bench) -> Iterator[Figure]:
+    with _Sides(bench, window=10) as sides:
+        single, arrays, reader = in_turn = [sides.add(Rig), sides.add(Rig, array=100), sides.add(ReaderRig)]
+        measure(bench, in_turn)
+    yield Figure("CPU per event", single.cost, "µs", "kafka-python merely reading", reader.cost, most=2)
+    yield Figure("events in arrays of 100", arrays.rate, RATE, "one event a record", single.rate)
+    yield from expiry_kept_up(in_turn)

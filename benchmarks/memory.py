@@ -5,7 +5,8 @@ arrays of 100. Memory is read once the counts are right and it has stopped chang
 
 expiry: the mean and the peak of samples, over the decisions of one window. Live traffic runs for three
 windows of 20 seconds and the last is sampled; the 2 seconds of grace in expiry weigh far more in so short a
-window than in an hour. The backlog is four windows of an hour, sampled throughout.
+window than in an hour. The backlog is four windows of an hour, sampled throughout. Both allow only a second
+of lateness, so that decisions are freed when their window ends.
 """
 
 import time
@@ -24,17 +25,11 @@ def fill(rig: Rig, traffic: Traffic) -> list[int]:
     """Has a new worker read the traffic. Returns the growth of memory, sampled until it is at rest."""
     with rig.writer() as writer:
         rig.write(traffic, writer)
-    empty, samples = rig.memory(), []
+    empty = rig.memory()
     rig.start(roles="ingest", wait=False)
-
-    def is_at_rest() -> bool:
-        time.sleep(0.1)
-        samples.append(rig.memory() - empty)
-        return rig.has_read_all() and len(samples) > 10 and abs(samples[-1] / samples[-10] - 1) < 0.005
-
-    rig.wait(is_at_rest)
+    samples = rig.memory_at_rest()
     rig.check_counts()
-    return samples
+    return [sample - empty for sample in samples]
 
 
 def _full_window(bench: Bench, decisions: int, rewarded: float, most: float | None) -> Iterator[Figure]:
@@ -57,7 +52,7 @@ def memory_large(bench: Bench) -> Iterator[Figure]:
 def expiry(bench: Bench) -> Iterator[Figure]:
     window, held = bench.size(20), bench.size(300_000)
     with (
-        Rig(bench, attribution_window=f"{window}s") as rig,
+        Rig(bench, attribution_window=f"{window}s", allowed_lateness="1s") as rig,
         rig.writer() as writer,
         ThreadPoolExecutor() as pool,
     ):
@@ -74,11 +69,11 @@ def expiry(bench: Bench) -> Iterator[Figure]:
         writing.result()
         rig.wait()
         rig.check_counts()
-        yield Figure("Redis memory, live with expiry, mean", mean(samples), UNIT)
+        yield Figure("Redis memory, live with expiry, mean", mean(samples), UNIT, most=40)
         yield Figure("Redis memory, live with expiry, peak", max(samples), UNIT)
         yield Figure(f"CPU per event, live at {held // window:,} a second in arrays", cost, "µs")
         yield rig.longest_call("live with expiry")
-    with Rig(bench) as rig:
+    with Rig(bench, allowed_lateness="1s") as rig:
         samples = fill(rig, Traffic(4 * held, array=100, span=4 * 3600))
         yield Figure("Redis memory, backlog of four windows, peak", max(samples) / held, UNIT)
         yield Figure("Redis memory, backlog of four windows, after", samples[-1] / held, UNIT)

@@ -10,7 +10,7 @@ from benchmarks.figures import Figure, number
 def draw(figures: list[Figure], path: Path) -> None:
     rates = [each for each in figures if each.peer and each.least]
     if not rates:
-        raise SystemExit("There is nothing to draw: run the parts ingest, quix and selection first.")
+        raise SystemExit("There is nothing to draw: run the parts ingest, streams and selection first.")
     canvas = Canvas(figsize=(9, 0.7 + 0.85 * len(rates)), layout="constrained")
     canvas.suptitle("Work per CPU second, Redis included. Each pair was measured side by side.", fontsize=11)
     for each, axes in zip(rates, canvas.subplots(len(rates), squeeze=False)[:, 0], strict=True):

@@ -3,32 +3,36 @@
 A rate is work per CPU second of the program (all its processes) and its Redis together, which is what one
 core would do. Kafka and the load generator are left out. In the parts that have peers, the program and its
 Redis are also pinned to one core, and everything else to the others. Redis runs without persistence.
+
+The worker is reached only as its users reach it: through the topics, HTTP, the commands, Redis's own
+statistics and the two documented hashes.
 """
 
 import contextlib
 import functools
+import itertools
+import multiprocessing
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from importlib.resources import files
 from statistics import median
 
 import confluent_kafka
+import httpx
 import psutil
 import redis
 
 from benchmarks.figures import Figure
 from benchmarks.traffic import Counts, Traffic
 from tests.support import Site, Worker, eventually
-from worker.sandbox.process import Process, check
+from worker.sandbox.process import HOST, Process, check, free_port
 from worker.sandbox.servers import Kafka, Redis
-from worker.store.keys import Keys, shard_of
-from worker.store.scripts import script
 
 CORES = sorted(os.sched_getaffinity(0))
-_TOPICS = "impressions", "rewards"
+EVENT_TOPICS = "impressions", "rewards"
+_REDIS_CONFIG = "appendonly no\nlatency-tracking-info-percentiles 100\nslowlog-log-slower-than -1"
+_SLOTS = 16384
 
 
 @contextlib.contextmanager
@@ -69,40 +73,87 @@ class Bench(contextlib.ExitStack):
         return dict(zip(trials, map(median, zip(*turns, strict=True)), strict=True))
 
 
-class Rig(Site):
-    """One program under test. `options` are the worker's settings."""
+def _family(process: Process) -> list[psutil.Process]:
+    root = psutil.Process(process.child.pid)
+    return [root, *root.children(recursive=True)]
 
-    def __init__(self, bench: Bench, partitions: int = 4, **options: object) -> None:
+
+def _cpu(processes: list[Process]) -> float:
+    # The clock that clock_getcpuclockid(3) names: /proc counts only in hundredths.
+    return sum(time.clock_gettime(~each.pid << 3 | 2) for process in processes for each in _family(process))
+
+
+def write(traffic: Traffic, writer: confluent_kafka.Producer, topics: dict[str, str]) -> None:
+    """`topics` has the name of each topic by its role."""
+    for written, topic, key, value, timestamp in traffic.records():
+        if traffic.is_live and (early := written / 1000 - time.time()) > 0:
+            time.sleep(early)
+        if len(writer) > 20_000:
+            writer.flush()
+        writer.produce(topics[topic], value, key, timestamp=timestamp)
+    writer.flush()
+
+
+def _write_alone(traffic: Traffic, config: dict[str, object], topics: dict[str, str]) -> None:
+    write(traffic, confluent_kafka.Producer(config), topics)
+
+
+class Rig(Site):
+    """One program under test. `options` are the worker's settings. Several primaries make a Cluster."""
+
+    def __init__(self, bench: Bench, partitions: int = 4, primaries: int = 1, **options: object) -> None:
         kafka = bench.kafka.address
-        server = Redis(config="appendonly no\nslowlog-log-slower-than 1000\nslowlog-max-len 100000")
-        super().__init__(kafka, server.url, **options)
-        self.processes: list[Process] = [self.enter_context(server)]
-        self.redis = self.enter_context(redis.Redis.from_url(server.url, decode_responses=True))
-        self._raw_redis = self.enter_context(redis.Redis.from_url(server.url))
-        self.keys = [Keys(self.settings.namespace, shard) for shard in range(self.settings.shards or 1)]
+        bus_ports = [free_port() for _ in range(primaries)]
+        cluster = "\ncluster-enabled yes\ncluster-port {}" * (primaries > 1)
+        self._servers = [Redis(config=_REDIS_CONFIG + cluster.format(port)) for port in bus_ports]
+        super().__init__(kafka, self._servers[0].url, **options)
+        self.processes: list[Process] = [self.enter_context(server) for server in self._servers]
+        self._nodes = [
+            self.enter_context(redis.Redis.from_url(server.url, decode_responses=True))
+            for server in self._servers
+        ]
+        self.redis, self.folder = self._nodes[0], self._servers[0].folder
+        if cluster:
+            self._form_cluster(bus_ports[0])
         self.partitions = partitions
-        self.folder = server.folder
         self.events, self.expected = 0, Counts()
-        self._longest = 0, "none over 1 ms"
-        for topic in _TOPICS:
+        self._topics = {topic: self.topic(topic) for topic in EVENT_TOPICS}
+        for topic in EVENT_TOPICS:
             self.create_topic(topic, partitions)
+
+    def _form_cluster(self, first_bus_port: int) -> None:
+        count = len(self._nodes)
+        for number, node in enumerate(self._nodes):
+            slots = number * _SLOTS // count, (number + 1) * _SLOTS // count - 1
+            node.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            node.execute_command("CLUSTER", "MEET", HOST, self._servers[0].port, first_bus_port)
+        eventually(lambda: all(node.cluster("INFO")["cluster_state"] == "ok" for node in self._nodes))
 
     def start(self, *args: object, **options: object) -> Worker:
         self.processes.append(worker := self.serve(*args, **options))
         return worker
 
-    def start_peer(self, module: str, *args: object, python: object = sys.executable) -> Process:
-        command = [python, "-m", f"benchmarks.peers.{module}", *args]
-        env = self.env() | {"SCRATCH": str(self.folder)}
-        self.processes.append(peer := self.enter_context(Process(module, command, "ready", env)))
-        return peer
+    def start_ingest(self) -> None:
+        """Starts the program that counts: here the worker, and in `peer_rigs` a peer."""
+        self.start(roles="ingest")
 
-    def cpu(self, processes: slice = slice(None)) -> float:
-        """Seconds so far. Redis is the first process."""
-        roots = [psutil.Process(each.child.pid) for each in self.processes[processes]]
-        pids = [each.pid for root in roots for each in (root, *root.children(recursive=True))]
-        # The clock that clock_getcpuclockid(3) names: /proc counts only in hundredths.
-        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
+    def start_peer(self, module: str, *args: object, python: object = sys.executable) -> None:
+        self.start_program(module, [python, "-m", f"benchmarks.peers.{module}", *args])
+
+    def start_program(self, name: str, command: list[object]) -> None:
+        env = self.env() | {"SCRATCH": str(self.folder)}
+        self.processes.append(self.enter_context(Process(name, command, "ready", env)))
+
+    def cpu(self) -> float:
+        """Seconds so far, Redis included."""
+        return _cpu(self.processes)
+
+    def redis_cpu(self) -> float:
+        return _cpu(self._servers)
+
+    def resident_sizes(self, worker: Worker) -> list[int]:
+        """Bytes of each of its processes."""
+        return [each.memory_info().rss for each in _family(worker)]
 
     @contextlib.contextmanager
     def held_back(self) -> Iterator[confluent_kafka.Producer]:
@@ -114,21 +165,32 @@ class Rig(Site):
             yield writer
             writer.commit_transaction()
 
+    def _writer_config(self) -> dict[str, object]:
+        batching = {"batch.size": 1 << 16, "linger.ms": 20, "sticky.partitioning.linger.ms": 0}
+        return {"bootstrap.servers": self.settings.kafka, "log_level": 3} | batching
+
     def writer(self, config: dict[str, object] | None = None) -> confluent_kafka.Producer:
-        common = {"batch.size": 1 << 16, "linger.ms": 20, "sticky.partitioning.linger.ms": 0, "log_level": 3}
-        return confluent_kafka.Producer({"bootstrap.servers": self.settings.kafka} | common | (config or {}))
+        return confluent_kafka.Producer(self._writer_config() | (config or {}))
 
     def write(self, traffic: Traffic, writer: confluent_kafka.Producer) -> None:
-        topics = {topic: self.topic(topic) for topic in _TOPICS}
-        for written, topic, key, value, timestamp in traffic.records():
-            if traffic.is_live:
-                time.sleep(max(written / 1000 - time.time(), 0))
-            if len(writer) > 20_000:
-                writer.flush()
-            writer.produce(topics[topic], value, key, timestamp=timestamp)
-        writer.flush()
+        write(traffic, writer, self._topics)
         self.events += traffic.events
         self.expected.update(traffic.counts)
+
+    @contextlib.contextmanager
+    def in_background(self, traffic: Traffic) -> Iterator[None]:
+        """Live traffic from another process, so that it delays no timer here. Its counts are not expected."""
+        arguments = traffic, self._writer_config(), self._topics
+        writing = multiprocessing.get_context("spawn").Process(
+            target=_write_alone, args=arguments, daemon=True
+        )
+        writing.start()
+        try:
+            yield
+            assert writing.is_alive(), "the background traffic has ended too soon"
+        finally:
+            writing.kill()
+            writing.join()
 
     @functools.cached_property
     def onlooker(self) -> confluent_kafka.Consumer:
@@ -141,19 +203,33 @@ class Rig(Site):
         places = [confluent_kafka.TopicPartition(self.topic(topic), n) for topic in topics for n in numbers]
         return {place: self.onlooker.get_watermark_offsets(place)[1] for place in places}
 
+    def _status(self, metric: str) -> float:
+        """From `/v1/status`, which has the pipeline's metrics and costs far less than a scrape."""
+        worker = self.workers[0]
+        answer = eventually(lambda: worker.call("GET", "/v1/status"), ignoring=[httpx.TransportError])
+        return answer.json()[metric]
+
     def counted(self) -> int:
-        return sum(int(self.redis.hget(keys["counters"], "events") or 0) for keys in self.keys)
+        return int(self._status("events_read_total"))
+
+    def decisions_held(self) -> float | None:
+        return self._status("join_decisions")
 
     def has_read_all(self) -> bool:
         return self.counted() >= self.events
 
     def wait(self, condition: Callable[[], bool] | None = None) -> None:
-        deadline = time.monotonic() + 900
-        while not (condition or self.has_read_all)():
+        """By default, until all is read. Asking costs the worker CPU, so a busy one is seldom asked."""
+        deadline, pause, asked_at = time.monotonic() + 900, 0.1, time.monotonic()
+        while time.monotonic() < deadline:
             check(self.processes)
-            if time.monotonic() > deadline:
-                raise self.processes[-1].failure("did not finish")
-            time.sleep(0.02)
+            before = self.cpu()
+            time.sleep(pause)
+            if condition or self.cpu() - before < pause / 3 or time.monotonic() > asked_at + 1:
+                if (condition or self.has_read_all)():
+                    return
+                asked_at = time.monotonic()
+        raise self.processes[-1].failure("did not finish")
 
     def drain(self, traffic: Traffic) -> float:
         """Events a CPU second, from the moment that the backlog appears until all of it is counted."""
@@ -163,32 +239,55 @@ class Rig(Site):
         self.wait()
         return traffic.events / (self.cpu() - before)
 
-    def check_counts(self) -> None:
-        def wrong() -> int:
-            found: Counts = Counter()
-            for kind, experiment in {key[:2] for key in self.expected}:
-                keys = self.keys[shard_of(experiment, len(self.keys))].of_experiment(experiment)
-                for arm, value in self.redis.hgetall(keys[kind]).items():
+    def counts(self) -> Counts:
+        """What the two documented hashes hold, of every experiment."""
+        found, namespace = Counts(), self.settings.namespace
+        for node, kind in itertools.product(self._nodes, EVENT_TOPICS):
+            for key in node.scan_iter(f"{namespace}:{{*}}:{kind}:*", count=500):
+                experiment = key.partition(f"}}:{kind}:")[2]
+                for arm, value in node.hgetall(key).items():
                     found[kind, experiment, arm] = float(value)
+        return found
+
+    def check_counts(self) -> None:
+        """Of the experiments that the traffic has named. The hashes may trail the offsets by 2 seconds."""
+        experiments = {experiment for _, experiment, _ in self.expected}
+
+        def wrong() -> int:
+            found = Counts({key: value for key, value in self.counts().items() if key[1] in experiments})
             return len((found - self.expected) + (self.expected - found))
 
-        eventually(lambda: f"{wrong()} wrong counts", "0 wrong counts", timeout=5)
+        eventually(lambda: f"{wrong()} wrong counts", "0 wrong counts", timeout=10)
 
     def memory(self) -> int:
-        """`used_memory`, without the slow log and the clients' buffers."""
-        self.longest_call("")
-        info = self.redis.info("memory")
-        return info["used_memory"] - info["mem_clients_normal"]
+        """`used_memory`, without the clients' buffers."""
+        sections = (node.info("memory") for node in self._nodes)
+        return sum(info["used_memory"] - info["mem_clients_normal"] for info in sections)
+
+    def memory_at_rest(self) -> list[int]:
+        """Samples of `memory`, until all is read and the last three seconds have changed it by under 0.5%."""
+        samples = []
+
+        def is_at_rest() -> bool:
+            samples.append(self.memory())
+            recent = samples[-30:]
+            return len(recent) == 30 and max(recent) < 1.005 * min(recent) and self.has_read_all()
+
+        self.wait(is_at_rest)
+        return samples
+
+    def bytes_sent(self) -> int:
+        """By Redis, so far."""
+        return sum(node.info("stats")["total_net_output_bytes"] for node in self._nodes)
 
     def longest_call(self, during: str) -> Figure:
-        """So far, by SLOWLOG. That is wall time, so a busy machine lengthens it."""
-        lua = [file.name.removesuffix(".lua") for file in files("worker.store").joinpath("lua").iterdir()]
-        scripts = {script(name)[0]: name for name in lua if name != "lib"}
-        for entry in self._raw_redis.slowlog_get(-1):
-            command, first, *_ = *entry["command"].decode(errors="replace").split(), ""
-            if command != "SLOWLOG":
-                self._longest = max(self._longest, (entry["duration"], scripts.get(first, command)))
-        self.redis.slowlog_reset()
-        return Figure(
-            f"longest Redis call, {during} ({self._longest[1]})", self._longest[0] / 1000, "ms", most=50
+        """So far, by `INFO latencystats`, which unlike the slow log has a whole transaction, as EXEC.
+
+        It is good to 1%, and ends at a second. It is time by the clock, so a busy machine lengthens it.
+        """
+        microseconds, command = max(
+            (percentiles["p100"], name.removeprefix("latency_percentiles_usec_").upper())
+            for node in self._nodes
+            for name, percentiles in node.info("latencystats").items()
         )
+        return Figure(f"longest Redis call, {during} ({command})", microseconds / 1000, "ms", most=25)

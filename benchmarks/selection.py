@@ -4,6 +4,9 @@ wrk keeps 64 connections busy for a second, 21 times in turn for each; the figur
 worker runs as by default, with both roles, and all its processes count. The experiment has 30 arms under
 UCB1, each with about 10,000 impressions at a click rate near 3%. "Other candidates" are 20,000 random sets
 of 10 of them, sent to the bare handler too. Any failed request fails the run.
+
+selection-wide: the same, 7 times in turn, for three workers. One has that experiment, one has 1,000 such, and
+one has an experiment with counts in 100 segments. Requests go round all the experiments or segments.
 """
 
 import json
@@ -18,7 +21,7 @@ import httpx
 
 from benchmarks.figures import Figure
 from benchmarks.rig import Bench, Rig, one_core, other_cores
-from benchmarks.traffic import names
+from benchmarks.traffic import Traffic, names
 from tests.support import Worker, eventually
 from worker.sandbox.process import HOST, free_port
 
@@ -104,3 +107,27 @@ def selection(bench: Bench) -> Iterator[Figure]:
     )
     yield Figure("selections", one, RATE, "FastAPI and a Redis read", rates["fastapi"], least=7)
     yield Figure("selections in arrays of 100", 100 * rates["arrays"], RATE, "one a request", one, least=10)
+
+
+def selection_wide(bench: Bench) -> Iterator[Figure]:
+    narrow, segmented = "one experiment", "100 segments"
+    shapes = {
+        narrow: [{"experiment": "slot-0"}],
+        "1,000 experiments": [{"experiment": name} for name in names("slot", bench.size(1000))],
+        segmented: [{"experiment": "slot-0", "segment": name} for name in names("region", 100)],
+    }
+    with ExitStack() as stack:
+        trials = {}
+        for name, bodies in shapes.items():
+            with one_core():
+                rig = stack.enter_context(Rig(bench))
+                worker = rig.start()
+            prepare(rig, worker, sorted({body["experiment"] for body in bodies}))
+            if name == segmented:
+                rig.drain(Traffic(bench.size(200_000), segments=100, style="plain", array=100))
+            trials[name] = lambda _, rig=rig, url=worker.url, bodies=bodies: load(rig, url, bodies, 1)
+            trials[name](0)  # first requests would fill the second
+        rates = bench.medians(7, **trials)
+    one = rates.pop(narrow)
+    for name, rate in rates.items():
+        yield Figure(f"selections, {name}", rate, RATE, narrow, one, least=0.7)

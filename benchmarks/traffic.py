@@ -3,7 +3,8 @@
 Decision ids are random UUIDs, and arms are equally likely. 5% of decisions are rewarded, after an
 exponential delay with a mean of 1/120 of the window. 2% of impressions are reported twice. Of the rewards,
 10% come before their impression, 10% are also reported with a smaller value, 5% more are orphans, and (with
-one event a record) 1% bear a timestamp outside the window. Single events are keyed by their decision id.
+one event a record) by default 1% bear a timestamp outside the window. Single events are keyed by their
+decision id.
 """
 
 import heapq
@@ -50,6 +51,7 @@ class Traffic:
     experiments: int = 1
     segments: int = 0
     rewarded: float = 0.05
+    mistimed: float = 0.01  # the share of rewards with a timestamp outside the window
     array: int = 1
     style: str = "joined"
     window: float = 3600
@@ -74,7 +76,7 @@ class Traffic:
         at = rng.uniform(0, self.span, total)
         delays = rng.exponential(self.window / 120, len(clicked)).clip(0, self.window / 2)
         clicked_at = at[clicked] + either(0.1, -rng.random(len(clicked)), delays)
-        skew = either(0.01 * (self.array == 1), -2 * self.window, 0)
+        skew = either(self.mistimed * (self.array == 1), -2 * self.window, 0)
         twice = some(np.arange(len(clicked)), 0.1)
         # In groups of: decisions, when they are written, their value, the error of their timestamp.
         self._topics = {

@@ -8,8 +8,8 @@ and for any other over the limit.
 from collections.abc import Iterator
 
 from benchmarks.figures import Figure
-from benchmarks.ingest import RATE
 from benchmarks.rig import Bench, Rig
+from benchmarks.steady import RATE
 from benchmarks.traffic import MAPPING, Traffic
 
 SHAPES: dict[str, dict] = {

@@ -13,7 +13,8 @@ import redis
 from quixstreams import Application, message_context
 from quixstreams.sinks import BaseSink
 
-WINDOW_MS, KEPT = 3_600_000, timedelta(hours=2)
+WINDOW_MS = 1000 * int(os.environ["BANDIT_ATTRIBUTION_WINDOW"].removesuffix("s"))
+KEPT = timedelta(milliseconds=WINDOW_MS)
 namespace, store = os.environ["BANDIT_NAMESPACE"], redis.Redis.from_url(os.environ["BANDIT_REDIS"])
 totals = {}
 
