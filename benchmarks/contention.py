@@ -7,11 +7,10 @@ share of commits that are tried again is that of the whole run, by the worker's 
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from benchmarks.figures import Figure
-from benchmarks.rig import Bench, Rig
-from benchmarks.steady import Side, expiry_kept_up, measure, short_window
+from benchmarks.rig import CORES, Bench, Rig
+from benchmarks.steady import Comparison
 
 _STORES = {"one shard": (1, {}), "a Cluster": (3, {"experiments": 100})}  # primaries, and the traffic's shape
 
@@ -23,17 +22,12 @@ def _percent_retried(rig: Rig) -> float:
 
 
 def contention(bench: Bench) -> Iterator[Figure]:
-    with ExitStack() as stack:
-        sides = {}
-        for store, (primaries, shape) in _STORES.items():
-            for processes in (1, 4):
-                rig = Rig(bench, primaries=primaries, processes=processes, **short_window(bench, 15))
-                stack.enter_context(rig).start_ingest()
-                sides[store, processes] = Side(rig, shape)
-        measure(bench, [*sides.values()])
-        for store in _STORES:
-            one, four, name = sides[store, 1], sides[store, 4], f"four processes on {store}"
+    for store, (primaries, shape) in _STORES.items():
+        with Comparison(bench, window=10, cores=CORES) as comparison:
+            one, four = (comparison.add(Rig, shape, primaries=primaries, processes=n) for n in (1, 4))
+            comparison.measure()
+            name = f"four processes on {store}"
             yield Figure(f"commits tried again, {name}", _percent_retried(four.rig), "%", most=5)
             yield Figure(f"CPU per event, {name}", four.cost, "µs", "one process", one.cost, most=1.2)
             yield one.rig.longest_call(f"a backlog on {store}")
-        yield from expiry_kept_up([*sides.values()])
+            yield comparison.expiry()

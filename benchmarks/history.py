@@ -34,6 +34,7 @@ from benchmarks.selection import prepare
 from benchmarks.traffic import names
 
 _MINUTE, _HOUR = 60, 3600
+_HOURS_A_MONTH = 720
 _ARMS = names("ad", 20)
 _AGED, _OTHER = "aged", "other"
 
@@ -124,7 +125,7 @@ def _compare(bench: Bench, case: Case) -> Iterator[Figure]:
         old, new = rigs = [stack.enter_context(AgedRig(bench, case)) for _ in range(2)]
         old.fill(steps := bench.size(case.steps))
         new.fill(1)
-        if case.step == _HOUR:
+        if case.steps == _HOURS_A_MONTH:
             each = (old.memory_at_rest()[-1] - new.memory_at_rest()[-1]) / ((steps - 1) * len(old.cells))
             yield Figure(f"Redis memory, a busy cell's hour, {case.name}", each, "bytes", most=32)
 
@@ -133,7 +134,7 @@ def _compare(bench: Bench, case: Case) -> Iterator[Figure]:
                 "POST", "/v1/select", [{"experiment": _AGED, "segment": s} for s in rig.segments]
             )
         times, began, sent = [[], []], time.monotonic(), [rig.bytes_sent() for rig in rigs]
-        for _ in range(bench.size(4)):
+        for _ in range(2 if bench.is_quick else 4):
             for rig, own in zip(rigs, times, strict=True):
                 own += rig.take_turn()
         seconds = time.monotonic() - began
@@ -154,7 +155,9 @@ def _compare(bench: Bench, case: Case) -> Iterator[Figure]:
 
 
 def month(bench: Bench) -> Iterator[Figure]:
-    return _compare(bench, Case("30 days in 5,000 cells", 250, 720, _HOUR, definition={"half_life": "7d"}))
+    return _compare(
+        bench, Case("30 days in 5,000 cells", 250, _HOURS_A_MONTH, _HOUR, definition={"half_life": "7d"})
+    )
 
 
 def minutes(bench: Bench) -> Iterator[Figure]:
@@ -162,7 +165,9 @@ def minutes(bench: Bench) -> Iterator[Figure]:
 
 
 def half_life(bench: Bench) -> Iterator[Figure]:
-    return _compare(bench, Case("30 days in 1,000 cells", 50, 720, _HOUR, definition={"half_life": "7d"}))
+    return _compare(
+        bench, Case("30 days in 1,000 cells", 50, _HOURS_A_MONTH, _HOUR, definition={"half_life": "7d"})
+    )
 
 
 def long_window(bench: Bench) -> Iterator[Figure]:

@@ -6,38 +6,23 @@ reading: beside kafka-python merely reading, and with events in arrays.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from benchmarks.figures import Figure
 from benchmarks.peer_rigs import LoopRig, QuixRig, ReaderRig, StreamsRig
-from benchmarks.rig import Bench, Rig, one_core
-from benchmarks.steady import RATE, Side, expiry_kept_up, measure, short_window
+from benchmarks.rig import Bench, Rig
+from benchmarks.steady import RATE, Comparison
 
 _NARROW = "one experiment"
 _SHAPES = {_NARROW: {}, "100 segments": {"segments": 100}, "1,000 experiments": {"experiments": 1000}}
-_WORKER_SHAPES = _SHAPES | {"10,000 arms": {"arms": 10_000}}
-
-
-class _Sides(ExitStack):
-    """Starts programs on the one core, all with the same window."""
-
-    def __init__(self, bench: Bench, window: int) -> None:
-        super().__init__()
-        self._bench, self._options = bench, short_window(bench, window)
-
-    def add(self, kind: type[Rig], **shape: object) -> Side:
-        with one_core():
-            rig = self.enter_context(kind(self._bench, **self._options))
-            rig.start_ingest()
-        return Side(rig, shape)
 
 
 def ingest(bench: Bench) -> Iterator[Figure]:
-    with _Sides(bench, window=30) as sides:
-        workers = {name: sides.add(Rig, **shape) for name, shape in _WORKER_SHAPES.items()}
-        loops = {name: sides.add(LoopRig, **shape) for name, shape in _SHAPES.items()}
-        in_turn = [each[name] for name in workers for each in (workers, loops) if name in each]
-        measure(bench, in_turn)
+    workers, loops = {}, {}
+    with Comparison(bench, window=30) as comparison:
+        for name, shape in _SHAPES.items():
+            workers[name], loops[name] = comparison.add(Rig, shape), comparison.add(LoopRig, shape)
+        workers["10,000 arms"] = comparison.add(Rig, {"arms": 10_000})
+        comparison.measure()
     peer, narrow = "the batched loop", workers[_NARROW]
     for name, loop in loops.items():
         yield Figure(f"joined events, {name}", workers[name].rate, RATE, peer, loop.rate, least=1.3)
@@ -47,15 +32,15 @@ def ingest(bench: Bench) -> Iterator[Figure]:
     for name, loop in loops.items():
         own = workers[name].redis_cost
         yield Figure(f"Redis's CPU per event, {name}", own, "µs", peer, loop.redis_cost, most=0.4)
-    yield from expiry_kept_up(in_turn)
+    yield comparison.expiry()
 
 
 def _beside(bench: Bench, name: str, kind: type[Rig], least: float, warm_up: int) -> Iterator[Figure]:
-    with _Sides(bench, window=15) as sides:
-        worker, peer = both = [sides.add(Rig), sides.add(kind)]
-        measure(bench, both, warm_up)
+    with Comparison(bench, window=15) as comparison:
+        worker, peer = comparison.add(Rig), comparison.add(kind)
+        comparison.measure(warm_up)
     yield Figure(f"joined events, {_NARROW}", worker.rate, RATE, name, peer.rate, least=least)
-    yield from expiry_kept_up(both)
+    yield comparison.expiry()
 
 
 def streams(bench: Bench) -> Iterator[Figure]:
@@ -67,9 +52,10 @@ def quix(bench: Bench) -> Iterator[Figure]:
 
 
 def reading(bench: Bench) -> Iterator[Figure]:
-    with _Sides(bench, window=10) as sides:
-        single, arrays, reader = in_turn = [sides.add(Rig), sides.add(Rig, array=100), sides.add(ReaderRig)]
-        measure(bench, in_turn)
+    with Comparison(bench, window=12) as comparison:
+        single, arrays = comparison.add(Rig), comparison.add(Rig, {"array": 100})
+        reader = comparison.add(ReaderRig)
+        comparison.measure()
     yield Figure("CPU per event", single.cost, "µs", "kafka-python merely reading", reader.cost, most=2)
     yield Figure("events in arrays of 100", arrays.rate, RATE, "one event a record", single.rate)
-    yield from expiry_kept_up(in_turn)
+    yield comparison.expiry()

@@ -78,9 +78,11 @@ def _family(process: Process) -> list[psutil.Process]:
     return [root, *root.children(recursive=True)]
 
 
-def _cpu(processes: list[Process]) -> float:
+def _cpu_clock(processes: list[Process]) -> Callable[[], float]:
+    """Seconds so far, their children's included. Finding those is slow, and reading the clock is not."""
     # The clock that clock_getcpuclockid(3) names: /proc counts only in hundredths.
-    return sum(time.clock_gettime(~each.pid << 3 | 2) for process in processes for each in _family(process))
+    clocks = [~each.pid << 3 | 2 for process in processes for each in _family(process)]
+    return lambda: sum(map(time.clock_gettime, clocks))
 
 
 def write(traffic: Traffic, writer: confluent_kafka.Producer, topics: dict[str, str]) -> None:
@@ -146,10 +148,10 @@ class Rig(Site):
 
     def cpu(self) -> float:
         """Seconds so far, Redis included."""
-        return _cpu(self.processes)
+        return _cpu_clock(self.processes)()
 
     def redis_cpu(self) -> float:
-        return _cpu(self._servers)
+        return _cpu_clock(self._servers)()
 
     def resident_sizes(self, worker: Worker) -> list[int]:
         """Bytes of each of its processes."""
@@ -221,11 +223,12 @@ class Rig(Site):
     def wait(self, condition: Callable[[], bool] | None = None) -> None:
         """By default, until all is read. Asking costs the worker CPU, so a busy one is seldom asked."""
         deadline, pause, asked_at = time.monotonic() + 900, 0.1, time.monotonic()
+        cpu = _cpu_clock(self.processes)
         while time.monotonic() < deadline:
             check(self.processes)
-            before = self.cpu()
+            before = cpu()
             time.sleep(pause)
-            if condition or self.cpu() - before < pause / 3 or time.monotonic() > asked_at + 1:
+            if condition or cpu() - before < pause / 3 or time.monotonic() > asked_at + 1:
                 if (condition or self.has_read_all)():
                     return
                 asked_at = time.monotonic()
