@@ -52,6 +52,7 @@ TARGETS = STORE | {
     "memory-large": memory.memory_large,
 }
 WIDE = {
+    "expiry-backlog": memory.expiry_backlog,
     "shapes": wide_ingest.shapes,
     "features": wide_serving.features,
     "large": wide_serving.large,

@@ -4,12 +4,12 @@ One experiment has 20 arms in many segments. Its history comes through the topic
 one impression event and one reward event for each cell in each step of time. The counts are checked. Ingest
 and selection run as two workers, and the one that selects follows the store from the start.
 
-The two stores then take turns, four times 3 seconds each. In its turn a store gets 500 joined clicks a
-second, each for an impression of some time ago, and selections are timed as in `backlog`. They alternate
-between that experiment's segments and a small experiment beside it. What Redis sends is counted over all the
-turns: it would grow with history if any process read more than the changes. Memory is the resident size of
-the selecting worker's largest process. Last, that worker is started again five times, for the median time of
-its first selection after `/readyz`.
+The two stores then take turns of 3 seconds: two each, or four in `history`. In its turn a store gets 500
+joined clicks a second, each for an impression of some time ago, and selections are timed as in `backlog`.
+They alternate between that experiment's segments and a small experiment beside it. What Redis sends is
+counted over all the turns: it would grow with history if any process read more than the changes. Memory is
+the resident size of the selecting worker's largest process. Last, that worker is started again three times,
+for the median time of its first selection after `/readyz`.
 
 history: 30 days of hours in 5,000 cells, with a half-life. A busy cell's hour is the difference between the
 two stores' memory in Redis, before the clicks.
@@ -47,6 +47,7 @@ class Case:
     step: int  # seconds
     click_delay: int = _MINUTE
     window: str = "1h"
+    turns: int = 2
     definition: dict = field(default_factory=dict)
 
 
@@ -134,7 +135,7 @@ def _compare(bench: Bench, case: Case) -> Iterator[Figure]:
                 "POST", "/v1/select", [{"experiment": _AGED, "segment": s} for s in rig.segments]
             )
         times, began, sent = [[], []], time.monotonic(), [rig.bytes_sent() for rig in rigs]
-        for _ in range(2 if bench.is_quick else 4):
+        for _ in range(case.turns):
             for rig, own in zip(rigs, times, strict=True):
                 own += rig.take_turn()
         seconds = time.monotonic() - began
@@ -146,7 +147,7 @@ def _compare(bench: Bench, case: Case) -> Iterator[Figure]:
         yield beside_new("read from Redis", "kB/s", rates, 2)
         yield beside_new("serving memory", "MiB", [rig.serving_memory() for rig in rigs], 1.2)
 
-        first = bench.medians(5, old=lambda _: old.first_selection(), new=lambda _: new.first_selection())
+        first = bench.medians(3, old=lambda _: old.first_selection(), new=lambda _: new.first_selection())
         yield beside_new("first selection", "ms", [1000 * first["old"], 1000 * first["new"]], 2)
         yield beside_new("serving memory after a restart", "MiB", [rig.serving_memory() for rig in rigs], 1.2)
         for rig in rigs:
@@ -156,7 +157,8 @@ def _compare(bench: Bench, case: Case) -> Iterator[Figure]:
 
 def month(bench: Bench) -> Iterator[Figure]:
     return _compare(
-        bench, Case("30 days in 5,000 cells", 250, _HOURS_A_MONTH, _HOUR, definition={"half_life": "7d"})
+        bench,
+        Case("30 days in 5,000 cells", 250, _HOURS_A_MONTH, _HOUR, turns=4, definition={"half_life": "7d"}),
     )
 
 

@@ -5,8 +5,10 @@ arrays of 100. Memory is read once the counts are right and it has stopped chang
 
 expiry: the mean and the peak of samples, over the decisions of one window. Live traffic runs for three
 windows of 20 seconds and the last is sampled; the 2 seconds of grace in expiry weigh far more in so short a
-window than in an hour. The backlog is four windows of an hour, sampled throughout. Both allow only a second
-of lateness, so that decisions are freed when their window ends.
+window than in an hour.
+
+expiry-backlog: the same of a backlog of four windows of an hour, sampled throughout. Both parts allow only a
+second of lateness, so that decisions are freed when their window ends.
 """
 
 import time
@@ -73,6 +75,10 @@ def expiry(bench: Bench) -> Iterator[Figure]:
         yield Figure("Redis memory, live with expiry, peak", max(samples), UNIT)
         yield Figure(f"CPU per event, live at {held // window:,} a second in arrays", cost, "µs")
         yield rig.longest_call("live with expiry")
+
+
+def expiry_backlog(bench: Bench) -> Iterator[Figure]:
+    held = bench.size(300_000)
     with Rig(bench, allowed_lateness="1s") as rig:
         samples = fill(rig, Traffic(4 * held, array=100, span=4 * 3600))
         yield Figure("Redis memory, backlog of four windows, peak", max(samples) / held, UNIT)
