@@ -100,7 +100,7 @@ def test_a_store_of_a_newer_format_is_refused_untouched(site, tmp_path):
     direct = Direct(site.settings)
     direct.count(("impressions", time.time(), {"experiment": "home", "arm": "a"}))
     client = direct.store.client
-    client.hset(direct.shard.keys["meta"], "format", 2)
+    client.hset(direct.shard.keys.marker, "format", 3)
 
     def dump():
         return {key: client.dump(key) for key in client.keys(f"{site.settings.namespace}:*")}
@@ -109,7 +109,7 @@ def test_a_store_of_a_newer_format_is_refused_untouched(site, tmp_path):
     for command in (["serve", f"--listen=127.0.0.1:{free_port()}"], ["stats"], ["export", tmp_path / "f"]):
         refused = site.run(*command, check=False)
         assert refused.returncode == 1
-        assert "format version 2" in refused.stderr
+        assert "format version 3" in refused.stderr
     assert dump() == before
 
 
@@ -119,12 +119,12 @@ def test_check_says_what_to_mend_and_changes_nothing(site):
     assert "no store" in site.run("stats", check=False).stderr
     with Redis() as server:
         client = redis.Redis.from_url(server.url)
-        client.execute_command("ACL", "SETUSER", "w", "on", ">hunter2", "~*", "+@all", "-zadd")
+        client.execute_command("ACL", "SETUSER", "w", "on", ">hunter2", "~*", "+@all", "-xadd")
         url = server.url.replace("//", "//w:hunter2@")
         found = site.run("check", redis=url, rewards_topic="clicks", check=False)
         assert found.returncode == 1
         assert [line.split()[-1] for line in found.stdout.splitlines() if "MEND" in line] == [
-            "ZADD",
+            "XADD",
             "--rewards-topic",
         ]
         client.config_set("maxmemory-policy", "allkeys-lru")

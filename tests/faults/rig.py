@@ -15,11 +15,12 @@ from msgspec.json import decode, encode
 from redis import Redis
 
 from tests.support import eventually, model
+from tests.support.direct import stored_counts
 from worker.errors import UnavailableError
 from worker.store.connection import connect
-from worker.store.rows import Rows
-from worker.store.shard import Shard
-from worker.store.store import stored_shards
+from worker.store.keys import shard_of
+from worker.store.session import text_hash
+from worker.store.store import shards_of, stored_meta
 
 EXPERIMENTS = ("home", "cart", "mail", "feed")
 MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
@@ -97,6 +98,8 @@ class Feed:
             with opened(self.site) as shards:
                 assert counter(shards, "events") == self.events
                 assert stored_counts(shards) == wanted
+                for name in self.experiments:
+                    assert published_counts(shards, name) == model.by_arm(wanted, name)
             return True
 
         def is_served(worker):
@@ -121,8 +124,8 @@ def opened(site):
     """The shards of the site's store, to be read."""
     settings = site.settings
     with contextlib.closing(connect(settings)) as client:
-        shards = stored_shards(client, settings) or 0
-        yield [Shard(client, settings, index, shards) for index in range(shards)]
+        meta = stored_meta(client, settings)
+        yield shards_of(client, settings, meta) if meta else []
 
 
 def counter(shards, name):
@@ -137,17 +140,14 @@ def read_counter(site, name):
     return eventually(read, ignoring=[UnavailableError])[0]
 
 
-def stored_counts(shards):
-    """`{(experiment, arm, segment, group): (impressions, reward_sum)}`, as the model has them."""
-    counts = {}
-    for shard in shards:
-        for name in map(bytes.decode, shard.call("zrange", shard.keys["changed"], 0, -1)):
-            rows = Rows.of([shard.call("hgetall", shard.keys.of_experiment(name)["rows"])])
-            names, (cells, _, totals) = rows.names(), rows.numbers(b"t")
-            for cell, (shown, paid, _) in zip(cells.tolist(), totals.tolist(), strict=True):
-                if shown or paid:
-                    counts[name, *names[cell]] = (shown, paid)
-    return counts
+def published_counts(shards, experiment):
+    """`{arm: (impressions, reward_sum)}` from the two documented hashes."""
+    shard = shards[shard_of(experiment, len(shards))]
+    shown, paid = (text_hash(shard.call("HGETALL", key)) for key in shard.keys.by_arm(experiment))
+    found = {
+        arm: (int(shown.get(arm, -1)), float(paid.get(arm, "nan"))) for arm in shown.keys() | paid.keys()
+    }
+    return {arm: sums for arm, sums in found.items() if any(sums)}
 
 
 def command(server, *words):

@@ -30,7 +30,7 @@ def test_a_days_backlog_joins_as_live_traffic_would_in_bounded_memory(make_feed,
     workers, held = [site.serve(wait=False) for _ in range(replicas)], [0]
     while read_counter(site, "events") < feed.events:
         with opened(site) as shards:
-            held.append(sum(int(shard.read("meta").get("entries", 0)) for shard in shards))
+            held.append(sum(int(shard.read("meta").get("join_decisions", 0)) for shard in shards))
         time.sleep(0.02)
     feed.check(*workers)
     assert 0 < max(held) < 100_000

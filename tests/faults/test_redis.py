@@ -1,18 +1,17 @@
 """One Redis server that loses replies, refuses writes, restarts, or loses data."""
 
 import itertools
+import threading
 import time
 from datetime import UTC, datetime
 
 import pytest
-from redis import Redis as Client
 
 from tests.faults.harms import OUTAGES, emptied, full, rolled_back
 from tests.faults.proxy import Proxy
 from tests.faults.rig import command, metric, read_counter, wait_for_metric
 from tests.support import eventually, model
 from worker.sandbox.process import HOST, free_port
-from worker.store.scripts import script
 
 
 @pytest.mark.parametrize("shards", [1, 3])
@@ -20,11 +19,13 @@ def test_a_call_whose_reply_is_lost_counts_once(make_feed, own, redis, shards):
     proxy = own(Proxy(redis.port))
     feed = make_feed(redis=redis.url, shards=shards)
     worker = feed.site.serve(redis=f"redis://{HOST}:{proxy.port}")
-    fates = {
-        script("count")[0].encode(): itertools.cycle([None] * 9 + ["lose reply", None, "lose reply"]),
-        script("flush")[0].encode(): itertools.cycle(["lose reply", None]),
+    fates = {  # by what only a commit of events says, a flush of selections, and a fold or a publishing
+        b"\r\ncommits\r\n": itertools.cycle([None] * 3 + ["lose reply", None, "lose reply"]),
+        b":flushes\r\n": itertools.cycle(["lose reply", None, None]),
+        b"\r\nfolded\r\n": itertools.cycle(["lose reply", None]),
+        b"\r\npublished\r\n": itertools.cycle(["lose reply", None]),
     }
-    proxy.fate = lambda request: next((next(fates[sha]) for sha in fates if sha in request), None)
+    proxy.fate = lambda request: next((next(fates[word]) for word in fates if word in request), None)
     selections = 0
     with feed.flowing():
         while proxy.lost_replies < 30:
@@ -34,21 +35,27 @@ def test_a_call_whose_reply_is_lost_counts_once(make_feed, own, redis, shards):
     wait_for_metric(worker, "selections_total", selections)
 
 
-def test_a_call_that_reaches_redis_twice_counts_once(make_feed, own, redis):
-    proxy, calls = own(Proxy(redis.port)), []
+def test_a_commit_that_reaches_redis_after_it_was_given_up_and_made_again_is_refused(make_feed, own, redis):
+    proxy, may_pass = own(Proxy(redis.port)), threading.Event()
     feed = make_feed(redis=redis.url)
     worker = feed.site.serve(redis=f"redis://{HOST}:{proxy.port}")
-    proxy.fate = lambda request: calls.append(request) if script("count")[0].encode() in request else None
-    for _ in range(3):
-        feed.send(30)  # few enough for a call to come in one piece
-        feed.check()
-    with Client.from_url(redis.url, protocol=2) as client:
-        connection = client.connection_pool.get_connection()
-        for call in list(calls):
-            connection.send_packed_command([call])
-            connection.read_response()
-    assert calls
+    feed.send(30)
+    feed.check()
+
+    def hold_back_one_commit(request):
+        if b"\r\ncommits\r\n" in request and b"EXEC" in request:
+            proxy.fate = lambda _: None
+            may_pass.wait()
+            return "lose reply"
+        return None
+
+    proxy.fate = hold_back_one_commit
+    feed.send(30)  # few enough for a commit to come in one piece
+    feed.check()
+    may_pass.set()
+    eventually(lambda: proxy.lost_replies)
     feed.check(worker)
+    assert metric(worker, "commit_retries_total") == 1
 
 
 def test_flushed_scripts_are_no_error(make_feed, redis):

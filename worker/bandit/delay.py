@@ -32,7 +32,8 @@ def delay_bins(seconds: Floats) -> Ints:
 
 def recency_at(ages: Floats) -> Floats:
     """That of one impression of each age, in seconds."""
-    return np.exp(np.multiply.outer(-ages, 1 / TIME_SCALES))
+    recency: Floats = np.exp(np.multiply.outer(-ages, 1 / TIME_SCALES))
+    return recency
 
 
 class Delay(NamedTuple):

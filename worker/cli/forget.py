@@ -42,9 +42,8 @@ def command(settings: Settings, experiment: str, arm: str | None, segment: str |
     names, sums = (
         (tally.arms, tally.by_arm(tally.totals)) if arm else (tally.segments, tally.by_segment(tally.totals))
     )
-    rows = sorted(
-        ((name, *sums[names[name], :2]) for name in plan.names if name in names), key=lambda row: -row[1]
-    )
+    rows = [(name, sums[names[name], 0], sums[names[name], 1]) for name in plan.names if name in names]
+    rows.sort(key=lambda row: -row[1])
     impressions = sum(row[1] for row in rows)
     click.echo(
         f"{printable(experiment)}: {len(plan.names):,} {kind}s match, with {impressions:,.0f} impressions."

@@ -118,7 +118,8 @@ class ShardWriter:
     def _is_mine(self, batch: Batch, rows: Ints | slice) -> Bools:
         lookup = self._acceptance.lookup
         lookup.extend(batch.cells)
-        return lookup.is_mine[batch.cells.experiment_of[batch.events["cell"][rows]]]
+        is_mine: Bools = lookup.is_mine[batch.cells.experiment_of[batch.events["cell"][rows]]]
+        return is_mine
 
     def _sort(self, lease: Lease, batch: Batch, rows: Ints) -> Sorted:
         kinds = batch.events["kind"][rows]

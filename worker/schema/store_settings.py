@@ -57,7 +57,8 @@ class Windows:
 
     def at(self, times: Ints) -> Ints:
         """In milliseconds, as the times are."""
-        return self._lengths[self._ends.searchsorted(times, side="right")]
+        windows: Ints = self._lengths[self._ends.searchsorted(times, side="right")]
+        return windows
 
     def longest_since(self, second: int) -> float:
         """In seconds: the longest window that may still be open at that moment, or later."""

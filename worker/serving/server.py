@@ -19,6 +19,7 @@ from worker.serving.lifetime import first_snapshot, run_loop, until_stopped
 from worker.serving.protocol import HttpProtocol
 from worker.serving.selector import Selector
 from worker.settings import Settings
+from worker.store import upkeep
 from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
@@ -70,6 +71,9 @@ def run(
             if first is not None:
                 log.info("Serving", url=f"http://{settings.listen}")
                 threading.Thread(target=monitor.watch, args=(snapshot.store, slot, stop), daemon=True).start()
+                threading.Thread(
+                    target=upkeep.stand_in, args=(snapshot.store.catalogs, stop), daemon=True
+                ).start()
 
             def chore() -> None:
                 slot.beat()

@@ -43,7 +43,8 @@ def place_times(milliseconds: Ints, now: float) -> Ints:
 
 
 def need_renewal(names: Names, numbers: Ints, times: Ints, now: float) -> Bools:
-    due: Bools = _is_due(*names.until[numbers].T, times, now)
+    counted_until, kept_until = names.until.take(numbers, 0).T
+    due: Bools = _is_due(counted_until, kept_until, times, now)
     return due
 
 
@@ -96,7 +97,7 @@ class _Places:
         if moment // DAY != self._day:
             until = np.append(self._until, self._added)
             self._day = moment // DAY
-            self._taken = np.count_nonzero((moment < until) & (until <= moment + 2 * PLACE_SECONDS))
+            self._taken = int(((moment < until) & (until <= moment + 2 * PLACE_SECONDS)).sum())
         return self._taken >= self._cap
 
     def take(self, until: int) -> None:

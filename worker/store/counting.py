@@ -61,8 +61,8 @@ def count(
     if len(deltas) or len(delays):
         deltas = journal.merged(deltas)
         is_cut = catalog.cut_edges.locate(deltas)[1]
-        packed = map(journal.pack, (deltas.compress(~is_cut), deltas.compress(is_cut), delays))
-        lease.writes.append(journal.append(lease.keys, Entry(now, *packed)))
+        counted, cut = journal.pack(deltas.compress(~is_cut)), journal.pack(deltas.compress(is_cut))
+        lease.writes.append(journal.append(lease.keys, Entry(now, counted, cut, journal.pack(delays))))
     lease.writes += [
         ("HINCRBY", lease.keys["counters"], name, amount) for name, amount in added.items() if amount
     ]

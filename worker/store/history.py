@@ -122,7 +122,7 @@ def widen(lease: Lease, period: Period, cursor: bytes, ages: Ages, cuts: CutEdge
     if lease.session.call("HLEN", key) == len(found):
         lease.writes += hdel(lease.keys["periods"], [str(period)])
     lease.commit()
-    return cursor
+    return bytes(cursor)
 
 
 def _fields(ids: Ints) -> list[bytes]:

@@ -107,7 +107,8 @@ def _order(reports: Reports, name_of: Callable[[int], Any]) -> Ints:
     if (run_starts(cells) & ~run_starts(keys[shared], moments) & ~is_reward[shared]).any():
         shown = sorted(set(cells[~is_reward[shared]].tolist()), key=name_of)
         rank = {cell: rank for rank, cell in enumerate(shown)}
-        shared = shared[np.lexsort(([rank.get(cell, 0) for cell in cells.tolist()], moments, keys[shared]))]
+        ranks = np.array([rank.get(cell, 0) for cell in cells.tolist()])
+        shared = shared[np.lexsort((ranks, moments, keys[shared]))]
     order[~is_alone] = shared
     return order
 

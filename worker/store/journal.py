@@ -93,7 +93,7 @@ def merged(deltas: Rows) -> Rows:
     keys = deltas["cell"].astype(np.uint64) << 32 | deltas["second"]
     order = keys.argsort()
     starts = np.flatnonzero(run_starts(keys[order]))
-    rows = deltas.take(order[starts])
+    rows: Rows = deltas.take(order[starts])
     if len(rows) < len(deltas):
         rows["sums"] = np.add.reduceat(deltas["sums"][order], starts)
     return rows

@@ -30,7 +30,7 @@ class Reservations:
 
     def missing(self, held_after: float) -> dict[Cell, int]:
         """The reserved cells that have no number, and until when each has its place."""
-        missing, names = {}, self._catalog.names
+        missing, names = dict[Cell, int](), self._catalog.names
         for name in self._unchecked:
             record, (checked, generation) = self._catalog[name], self._checked.get(name, (None, 0))
             if record.reserved and (checked is not record or generation != names.generation):

@@ -1,10 +1,13 @@
 """A shard's chores. Each is a generator of short steps, and any process may take up one that another left."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Protocol
 
+from worker.errors import UnavailableError, UserError
 from worker.store import history, recount
 from worker.store.catalog import Catalog
 from worker.store.fold import Fold
@@ -66,10 +69,12 @@ def age(catalog: Catalog) -> Steps:
     yield from retire(catalog)
 
 
-def stand_in(catalog: Catalog) -> None:
-    """Does the chores if no ingest process has for a while, so that selections cannot pile up for ever."""
-    with catalog.shard.session() as session:
-        folded_at, (now, _) = session.pipeline(("HGET", session.keys["meta"], "folded_at"), ("TIME",))
-    if int(now) - int(folded_at or 0) > _NEGLECTED_SECONDS:
-        for chore in (publish, fold, recount_outdated, age):
-            deque(chore(catalog), maxlen=0)
+def stand_in(catalogs: list[Catalog], stop: threading.Event) -> None:
+    """Does the chores while no ingest process does, so that selections cannot pile up for ever."""
+    while not stop.wait(_NEGLECTED_SECONDS / 2):
+        for catalog in catalogs:
+            with suppress(UnavailableError, UserError):  # the snapshot tells of these
+                folded_at = catalog.shard.call("HGET", catalog.shard.keys["meta"], "folded_at")
+                if int(catalog.shard.call("TIME")[0]) - int(folded_at or 0) > _NEGLECTED_SECONDS:
+                    for chore in (publish, fold, recount_outdated, age):
+                        deque(chore(catalog), maxlen=0)
