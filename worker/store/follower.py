@@ -112,7 +112,7 @@ class Follower:
             raise GapError("Redis has lost writes while its counts were read")
         self.catalog.sync_on(session)
         counts.apply(entries, names.half_lives)
-        self._changed_pages |= names.live.keys()
+        self._changed_pages.update(names.live)
         return counts, cursor
 
     def _is_behind(self, meta: dict[str, str], positions: dict[str, Position]) -> bool:
