@@ -30,6 +30,18 @@ def test_the_window_and_caps_last_given_hold_for_every_replica(site):
     assert len(third.experiment("shop")["segments"]) == 1
 
 
+def test_a_decision_keeps_the_window_under_which_it_was_made(site):
+    worker, now = site.serve(attribution_window="1h"), time.time()
+    site.send("impressions", SHOWN, at=now - 600)
+    eventually(lambda: worker.counts("home"), {"blue": (1, 0)})
+    site.serve(roles="select", attribution_window="5s").stop()
+    now = time.time()
+    site.send("impressions", SHOWN, SHOWN | {"decision_id": "d2", "arm": "green"}, at=now)
+    site.send("rewards", PAID, PAID | {"decision_id": "d2"}, at=now + 60)
+    eventually(lambda: worker.metrics().total("bandit_events_read_total"), 5)
+    assert worker.counts("home") == {"blue": (1, 1), "green": (1, 0)}
+
+
 def test_a_retry_reads_the_window_and_the_mapping_from_the_store(site, tmp_path):
     (mapping := tmp_path / "mapping.toml").write_text('[rewards]\nreward = "cents"')
     worker, now = site.serve(roles="ingest", attribution_window="3h", mapping=mapping), time.time()

@@ -104,7 +104,9 @@ def test_past_a_limit_the_refusal_names_it(shared, path, body, code, words):
     assert words in response.json()["error"]["message"]
 
 
-def test_a_client_that_asks_for_ever_new_names_is_stopped_and_declared_experiments_go_on(site):
+def test_a_client_that_asks_for_ever_new_names_is_answered_within_the_caps_and_declared_experiments_go_on(
+    site,
+):
     worker = site.serve(max_experiments=10, max_segments=10, max_scrape_arms=50)
     worker.declare("zoo", "ab")
 
@@ -112,8 +114,12 @@ def test_a_client_that_asks_for_ever_new_names_is_stopped_and_declared_experimen
         replies = worker.call("POST", "/v1/select", list(requests)).json()
         return [reply.get("error", {}).get("code") for reply in replies]
 
-    assert codes({"experiment": n, "arms": ["a"]} for n in range(100)).count("limit_exceeded") == 90
-    assert codes({"experiment": 0, "arms": [f"x{n}"]} for n in range(10_000)).count("limit_exceeded") == 1
+    assert codes({"experiment": n, "arms": ["a"]} for n in range(100)) == [None] * 100
+    eventually(lambda: worker.metrics().total("bandit_selections_dropped_total"), 90)
+    kept = [each["name"] for each in worker.call("GET", "/v1/experiments").json() if not each["declared"]]
+    assert len(kept) == 10
+    assert codes({"experiment": kept[0], "arms": [f"x{n}"]} for n in range(10_000)) == [None] * 10_000
+    eventually(lambda: worker.metrics().total("bandit_selections_dropped_total"), 91)
     assert codes({"experiment": "zoo", "segment": n} for n in range(1000)) == [None] * 1000
     eventually(lambda: worker.metrics().total("bandit_selections_total", experiment="zoo"), 1000)
     assert len(worker.experiment("zoo")["segments"]) == 10

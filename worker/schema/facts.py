@@ -73,7 +73,11 @@ def values_of(record: Record) -> dict[Subject, bytes]:
         **{Subject("forgotten", item): value for item, value in record.forgotten.items()},
         **{Subject("reserved", str(item)): value for item, value in record.reserved.items()},
     }
-    return {subject: _encode(value) for subject, value in values.items() if value}
+    return {
+        subject: _encode(msgspec.to_builtins(value, str_keys=True))
+        for subject, value in values.items()
+        if value
+    }
 
 
 def record_of(facts: Facts) -> Record:

@@ -77,10 +77,15 @@ def revise(stored: Stored, given: dict[str, Any], defaults: dict[str, Any], now:
         old = revised.get(name, Revised(0, None))
         if old.value != value or not old.revision:
             # Revisions follow the clock, so they still grow after Redis has lost the newest.
-            revised[name] = new = Revised(max(old.revision + 1, int(now * 1000)), value)
-            if name == "attribution_window" and name in stored and old.value != value:
-                revised[f"{_FORMER_WINDOW}{new.revision}"] = Revised(new.revision, old.value)
+            revised[name] = Revised(max(old.revision + 1, int(now * 1000)), value)
     return revised
+
+
+def former_window(old: Stored, new: Stored) -> Stored:
+    """What `Windows` needs to know of a change of settings."""
+    was, now = old.get("attribution_window"), new["attribution_window"]
+    is_changed = was is not None and was.value != now.value
+    return {f"{_FORMER_WINDOW}{now.revision}": Revised(now.revision, was.value)} if was and is_changed else {}
 
 
 def merge(*copies: Stored) -> Stored:

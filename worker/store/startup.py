@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from worker.errors import UnavailableError, UserError
 from worker.schema.changes import differences, reapplied
 from worker.schema.definitions import UNDECLARED, Definition, Record
-from worker.schema.store_settings import revise
+from worker.schema.store_settings import former_window, revise
 from worker.settings import Settings
 from worker.store.store import Store
 from worker.telemetry.board import Slot
@@ -50,7 +50,9 @@ def _apply_settings(store: Store, settings: Settings) -> None:
         given["reading"] = settings.reading()
     old = store.stored_settings()
     new = revise(old, given, settings.store_defaults(), time.time())
-    store.configure(new)
+    # Until something is counted there is no decision to keep the old window, and a backlog gets the new one.
+    has_counted = any(catalog.shard.read("counters").get("events") for catalog in store.catalogs)
+    store.configure(new | former_window(old, new) if has_counted else new)
     changed = (name for name in old if old[name].value != new[name].value)
     if changes := {name: {"from": old[name].value, "to": new[name].value} for name in changed}:
         log.warning("Changed the store's settings", settings=changes)
