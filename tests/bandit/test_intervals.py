@@ -45,7 +45,7 @@ def test_every_statistic_is_finite_even_with_more_rewards_than_impressions(arms,
     chances = judge(*totals, reward_range).chances
     assert np.all(chances >= 0)
     assert chances.sum() == pytest.approx(min(len(arms), 1))
-    regret = estimate_regret(*totals, reward_range, np.random.default_rng(0))
+    regret = estimate_regret(*totals, reward_range)
     assert 0 <= regret.lower <= regret.estimate <= regret.upper < np.inf
     groups = [Group(*arm) for arm in zip(*totals, strict=True)]
     if groups and (lift := estimate_lift(groups[0], groups[-1], reward_range)):

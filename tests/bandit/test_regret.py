@@ -5,7 +5,7 @@ from worker.bandit.regret import estimate_regret
 
 
 def regret(impressions, clicks):
-    return estimate_regret(impressions, clicks, clicks, (0, 1), np.random.default_rng(0))
+    return estimate_regret(impressions, clicks, clicks, (0, 1))
 
 
 def test_clear_differences_give_the_plain_sum_with_a_narrow_interval():
@@ -28,12 +28,12 @@ def test_an_arm_never_shown_plays_no_part():
 
 def test_regret_is_in_reward_units():
     impressions, clicks = [9000, 5000], np.array([900, 100])
-    priced = estimate_regret(impressions, 20 * clicks, 400 * clicks, (-5, 100), np.random.default_rng(0))
+    priced = estimate_regret(impressions, 20 * clicks, 400 * clicks, (-5, 100))
     assert priced == pytest.approx(20 * np.array(regret(impressions, clicks)))
 
 
 def test_rewards_that_average_zero_still_show_their_regret():
-    found = estimate_regret([10_000] * 2, [2000, -2000], [10_000] * 2, (-1, 1), np.random.default_rng(0))
+    found = estimate_regret([10_000] * 2, [2000, -2000], [10_000] * 2, (-1, 1))
     assert found.estimate == pytest.approx(4000, rel=0.01)
 
 

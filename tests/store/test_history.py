@@ -86,7 +86,7 @@ def test_a_half_life_forgets_and_the_totals_do_not(direct, is_set_late):
     direct.store.define("home", Definition(["a", "b", "c"], half_life="1d"))
     direct.do()
     experiment = direct.experiment("home")
-    faded = dict(zip(experiment.tally.arms, experiment.evidence("").impressions, strict=True))
+    faded = dict(zip(experiment.arms, experiment.estimator.evidence("").impressions, strict=True))
     assert faded == pytest.approx({"a": 250, "b": 1000, "c": 500}, rel=0.03)
     assert experiment.tally.totals[:, 0].tolist() == [1000, 1000, 1000]
 
@@ -94,4 +94,4 @@ def test_a_half_life_forgets_and_the_totals_do_not(direct, is_set_late):
 def test_counts_older_than_the_hours_fade_as_if_30_days_old(direct):
     direct.store.define("home", Definition(["a"], half_life="30d"))
     direct.count(shown(90 * DAY, event_count=1000))
-    assert direct.experiment("home").evidence("").impressions == pytest.approx([500], rel=0.01)
+    assert direct.experiment("home").estimator.evidence("").impressions == pytest.approx([500], rel=0.01)

@@ -58,7 +58,7 @@ class Direct:
     def experiment(self, name):
         snapshot = Snapshot(Store(self.store.settings), only=name)
         asyncio.run(snapshot.load())
-        return snapshot.part_of(name).experiment(name)
+        return snapshot.shard_of(name).experiment(name)
 
     def cells(self, name):
         """In the form of `model.expected`."""

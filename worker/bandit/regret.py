@@ -5,8 +5,11 @@ far, and equal arms would seem to differ. So the means are drawn from a hierarch
 which the arms may well be all alike.
 """
 
+from functools import cache
+from itertools import pairwise
+
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from worker.bandit.evidence import Floats, RewardRange
 from worker.bandit.intervals import Interval, moments
@@ -20,13 +23,12 @@ _MOST_MEANS_DRAWN = 1_000_000
 
 
 def estimate_regret(
-    impressions: ArrayLike,
-    sums: ArrayLike,
-    squares: ArrayLike,
-    reward_range: RewardRange,
-    rng: np.random.Generator,
+    impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: RewardRange
 ) -> Interval:
-    """The posterior median and 95% interval, in reward units. Arms never shown play no part."""
+    """The posterior median and 95% interval, in reward units. Arms never shown play no part.
+
+    The same counts always give the same figures.
+    """
     arms = moments(impressions, sums, squares, reward_range)
     count, mean, variance, _ = (values[arms.impressions > 0] for values in arms)
     if len(count) < 2:
@@ -43,13 +45,18 @@ def estimate_regret(
     low, high = reward_range
     # Rewards of both signs can average 0 while the arms differ.
     scale = max(abs(overall + low / (high - low)), np.sqrt(share @ offset**2))
-    means = _draw_means(offset, steadied / count, scale * _SPREADS, rng)
-    regrets = np.sort(count @ (means.max(axis=0) - means)) * (high - low)
+    regrets = np.sort(_draw_regrets(count, offset, steadied / count, scale * _SPREADS)) * (high - low)
     return Interval(*(float(regrets[int(level * len(regrets))]) for level in (0.5, 0.025, 0.975)))
 
 
-def _draw_means(observed: Floats, noise: Floats, spreads: Floats, rng: np.random.Generator) -> Floats:
-    """Arms by draws. The arms' common centre has a flat prior."""
+@cache
+def _standard_normals(bits: int) -> NDArray[np.float32]:
+    """Drawing them would take ten times as long as all the rest, so every estimate uses the same."""
+    return np.random.default_rng(0).standard_normal(1 << bits, np.float32)
+
+
+def _draw_regrets(count: Floats, observed: Floats, noise: Floats, spreads: Floats) -> Floats:
+    """The regret under each draw of the arms' means. Their common centre has a flat prior."""
     weight = 1 / (noise[:, None] + spreads**2)
     precision = weight.sum(axis=0)
     centre = observed @ weight / precision
@@ -57,12 +64,21 @@ def _draw_means(observed: Floats, noise: Floats, spreads: Floats, rng: np.random
     log_posterior = _LOG_PRIOR - misfit / 2
     posterior = np.exp(log_posterior - log_posterior.max()).cumsum()
 
-    draws = min(_DRAWS, max(_MOST_MEANS_DRAWN // len(observed), 100))
-    picked = posterior.searchsorted((np.arange(draws) + 0.5) / draws * posterior[-1])
-    centres = centre[picked] + rng.standard_normal(draws) / np.sqrt(precision[picked])
-    trust = weight * spreads**2
-    means: Floats = rng.standard_normal((len(observed), draws))
-    means *= np.sqrt(trust * noise[:, None]).take(picked, axis=1)
-    # Each draw is left relative to its own centre: regret depends on differences alone.
-    means += trust.take(picked, axis=1) * (observed[:, None] - centres)
-    return means
+    arms = len(observed)
+    draws = min(_DRAWS, max(_MOST_MEANS_DRAWN // arms, 100))
+    normals = _standard_normals((draws * (arms + 1)).bit_length())
+    of_centre, of_arms = normals[:draws], normals[draws:][: draws * arms].reshape(draws, arms)
+    # Each spread gets its share of the draws, in a row. Under the first, all arms are alike and none is lost.
+    ends = np.rint(posterior / posterior[-1] * draws).astype(np.intp).tolist()
+    regrets, terms = np.zeros(draws), np.ones((draws, 2), np.float32)
+    terms[:, 1] = of_centre
+    for at, (start, end) in enumerate(pairwise(ends), 1):
+        if start < end:
+            trust = weight[:, at] * spreads[at] ** 2
+            # Each draw is left relative to its own centre: regret depends on differences alone.
+            pulls = np.array([trust * (observed - centre[at]), trust / np.sqrt(precision[at])], np.float32)
+            means = of_arms[start:end] * np.sqrt(trust * noise).astype(np.float32)
+            means += terms[start:end] @ pulls
+            gaps = np.subtract(means.max(axis=1, keepdims=True), means, out=means)
+            regrets[start:end] = gaps @ count.astype(np.float32)
+    return regrets

@@ -24,10 +24,14 @@ class Verdict(NamedTuple):
 
 def judge(impressions: ArrayLike, sums: ArrayLike, squares: ArrayLike, reward_range: RewardRange) -> Verdict:
     arms = moments(impressions, sums, squares, reward_range)
+    return Verdict(_chances(arms) if len(arms.mean) > 1 else np.ones_like(arms.mean), winner_of(arms))
+
+
+def winner_of(arms: Moments) -> int | None:
     if len(arms.mean) < 2:
-        return Verdict(np.ones_like(arms.mean), None)
+        return None
     won = has_won(arms)
-    return Verdict(_chances(arms), int(won.argmax()) if won.any() else None)
+    return int(won.argmax()) if won.any() else None
 
 
 def has_won(arms: Moments) -> Bools:

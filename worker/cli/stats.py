@@ -30,7 +30,7 @@ def _reports(settings: Settings, name: str | None, segment: str = "") -> list[Re
         raise no_experiment(name)
     if segment and not (found := [each for each in found if segment in each.tally.segments]):
         raise UserError(f"nothing was counted in a segment {segment!r}; `stats --json` lists the segments")
-    return [Figures.of(experiment, segment).report() for experiment in found]
+    return [Figures(experiment, segment).report() for experiment in found]
 
 
 def read_report(settings: Settings, name: str) -> dict[str, Any]:

@@ -137,10 +137,10 @@ class Api:
 
     async def _get(self, call: Call) -> Any:
         snapshot, (name,) = self._state[0], call.names
-        await snapshot.freshen([snapshot.part_of(name)])
+        await snapshot.freshen([snapshot.shard_of(name)])
         if not (experiment := snapshot.find(name)):
             raise _unknown(name)
-        figures = Figures.of(experiment, limits.optional_name(call.query.get("segment"), "segment"))
+        figures = Figures(experiment, limits.optional_name(call.query.get("segment"), "segment"))
         return await asyncio.to_thread(figures.report)
 
     async def _put(self, call: Call) -> Any:
@@ -160,7 +160,7 @@ class Api:
         store, purge = snapshot.store, call.query.get("purge", "false").lower()
         if purge not in ("true", "false"):
             raise RefusalError("bad_request", "`purge` must be true or false")
-        await snapshot.freshen([snapshot.part_of(name)])
+        await snapshot.freshen([snapshot.shard_of(name)])
         if not snapshot.find(name):
             raise _unknown(name)
         return describe(
@@ -172,12 +172,12 @@ class Api:
 
     async def _pause(self, call: Call) -> Any:
         snapshot, (name, arm, verb) = self._state[0], call.names
-        await snapshot.freshen([snapshot.part_of(name)])
-        experiment = snapshot.part_of(name).experiments.get(name)
-        if not experiment or not (experiment.exists or experiment.tally.arms):
+        await snapshot.freshen([snapshot.shard_of(name)])
+        experiment = snapshot.shard_of(name).experiments.get(name)
+        if not experiment or not (experiment.exists or experiment.arms):
             raise _unknown(name)
         # An arm may be paused before its first request. To resume one that nobody knows is a typing mistake.
-        if verb == "resume" and arm not in experiment.tally.arms:
+        if verb == "resume" and arm not in experiment.arms and arm not in experiment.tally.arms:
             raise RefusalError("not_found", f"the experiment {name!r} has no arm {arm!r}")
         return describe(
             name, await self._change(name, lambda: snapshot.store.set_paused(name, arm, verb == "pause"))
@@ -191,7 +191,7 @@ class Api:
         except (UnavailableError, UserError) as error:
             raise RefusalError("unavailable", f"{error}; try again") from None
         self._slot["changes"] += 1  # the responders look at this before they answer
-        await snapshot.part_of(name).refresh()
+        await snapshot.shard_of(name).refresh()
         if snapshot.store.settings.processes > 1:
             await asyncio.sleep(1.5 * INTERVAL)
         return result

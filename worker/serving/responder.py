@@ -50,7 +50,7 @@ def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
         async def answer(requests: Requests) -> list[Reply]:
             nonlocal known
             changes = slot.board.total("changes")
-            stale = [part for part in snapshot.parts if changes != known or part.is_overdue]
+            stale = [shard for shard in snapshot.shards if changes != known or shard.is_overdue]
             known = changes
             await snapshot.freshen(stale, _PATIENCE_SECONDS)
             replies: list[Reply] = []

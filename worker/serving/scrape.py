@@ -1,18 +1,20 @@
 """The metrics, from the snapshot and the board. Any process gives the same, since none counts for itself."""
 
 import asyncio
-from collections.abc import Iterator
-from itertools import accumulate, islice
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
+import numpy as np
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client import Metric as Family
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from worker.schema.batch import REASONS
-from worker.schema.reports import ArmStats, Report
 from worker.schema.requests import STATUSES
 from worker.schema.store_settings import Reading
+from worker.serving.experiment import Experiment
 from worker.serving.report import Figures
 from worker.serving.snapshot import Snapshot
 from worker.telemetry import catalogue
@@ -27,57 +29,53 @@ class _Families(Collector):
         return self._families
 
 
+def _text(families: list[Family]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Families(families))
+    return generate_latest(registry)
+
+
+class _Scraped(NamedTuple):
+    figures: Figures
+    undeclared: list[int]  # the undeclared arms that are not idle, as places in `figures.arms`
+
+
 class Scraper:
     def __init__(self, snapshot: Snapshot, board: Board) -> None:
         self._snapshot, self._board = snapshot, board
-        self._reports: dict[str, tuple[int, Report]] = {}
+        # Those of the last scrape, with the version that they are of.
+        self._figures: dict[Experiment, tuple[int, Figures]] = {}
 
     async def scrape(self) -> bytes:
+        """Undeclared arms and experiments that are idle are left out."""
         await self._snapshot.freshen()
-        health, reports, changed = list(self.health()), {}, []
+        health, now, scraped, kept = list(self.health()), self._snapshot.clock(), [], {}
         for experiment in self._snapshot.experiments():
-            kept = self._reports.get(experiment.name)
-            if kept and kept[0] == experiment.version:
-                reports[experiment.name] = kept
-            else:
-                changed.append((experiment.version, Figures.of(experiment)))
-                await asyncio.sleep(0)
+            await asyncio.sleep(0)
+            if not experiment.record.definition and not experiment.tally.active_arms(now).any():
+                continue
+            known = self._figures.get(experiment)
+            if not known or known[0] != experiment.version:
+                known = experiment.version, Figures(experiment)
+            _, figures = kept[experiment] = known
+            undeclared = figures.places[figures.declared :]
+            if len(undeclared):
+                undeclared = figures.declared + np.flatnonzero(experiment.tally.active_arms(now)[undeclared])
+            scraped.append(_Scraped(figures, undeclared.tolist()))
+        self._figures = kept
+        return await asyncio.to_thread(self._render, scraped, health)
 
-        def render() -> bytes:
-            self._reports = reports | {
-                figures.name: (version, figures.report()) for version, figures in changed
-            }
-            ordered = [report for _, (_, report) in sorted(self._reports.items())]
-            registry = CollectorRegistry()
-            registry.register(_Families([*self._of_experiments(ordered), *health]))
-            return generate_latest(registry)
-
-        return await asyncio.to_thread(render)
-
-    def _of_experiments(self, reports: list[Report]) -> Iterator[Family]:
-        arms = list(islice(_arms_by_right(reports), self._snapshot.store.settings.max_scrape_arms))
-        yield catalogue.OMITTED.family([((), sum(len(report.stats) for report in reports) - len(arms))])
-        for field, metric in catalogue.ARMS.items():
-            values = ((labels, getattr(stats, field)) for labels, stats in arms)
-            yield metric.family(series for series in values if series[1] is not None)
-        yield catalogue.PAUSED.family((labels, 1) for labels, stats in arms if stats.paused)
-        yield catalogue.WINNER.family(
-            ((each.name, each.verdict.winner), 1) for each in reports if each.verdict.winner
-        )
-        yield catalogue.HAS_WINNER.family(((each.name,), each.verdict.winner is not None) for each in reports)
-        for field, metric in catalogue.REGRET.items():
-            yield metric.family(((each.name,), getattr(each.regret, field)) for each in reports)
-        lifts = [((each.name,), each.lift) for each in reports if each.lift]
-        for field, metric in catalogue.LIFT.items():
-            yield metric.family((labels, getattr(lift, field)) for labels, lift in lifts)
-        yield catalogue.RELATIVE_LIFT.family(
-            (labels, lift.relative.estimate) for labels, lift in lifts if lift.relative
-        )
+    def _render(self, scraped: list[_Scraped], health: list[Family]) -> bytes:
+        arms = list(_arms_by_right(scraped, self._snapshot.store.settings.max_scrape_arms))
+        wanted = sum(figures.declared + len(undeclared) for figures, undeclared in scraped)
+        omitted = catalogue.OMITTED.family([((), wanted - sum(len(places) for _, places in arms))])
+        families = [omitted, *_of_experiments([each.figures for each in scraped]), *health]
+        return b"".join([*_of_arms(arms), _text(families)])
 
     def health(self) -> Iterator[Family]:
         """The metrics that are not of one experiment."""
-        snapshot, board, parts = self._snapshot, self._board, self._snapshot.parts
-        statuses, settings = [part.follower.status for part in parts], snapshot.store.settings
+        snapshot, board, shards = self._snapshot, self._board, self._snapshot.shards
+        statuses, settings = [shard.follower.status for shard in shards], snapshot.store.settings
 
         def counted(name: str) -> int:
             return sum(int(status.counters.get(name, 0)) for status in statuses)
@@ -98,9 +96,9 @@ class Scraper:
             catalogue.JOIN_ENTRIES: sum(int(status.meta.get("join_decisions", 0)) for status in statuses),
             catalogue.WATERMARK: min(float(status.meta.get("watermark", 0)) for status in statuses),
             catalogue.SNAPSHOT: snapshot.read_at,
-            catalogue.REBUILDING: any(part.follower.is_rebuilding for part in parts),
+            catalogue.REBUILDING: any(shard.follower.is_rebuilding for shard in shards),
             catalogue.SELECTING: "select" in settings.roles,
-            catalogue.REDIS_UP: all(part.is_up for part in parts),
+            catalogue.REDIS_UP: all(shard.is_up for shard in shards),
         }
         for metric, value in values.items():
             yield metric.family([((), float(value))])
@@ -116,10 +114,46 @@ class Scraper:
         yield latency
 
 
-def _arms_by_right(reports: list[Report]) -> Iterator[tuple[tuple[str, str], ArmStats]]:
+def _arms_by_right(scraped: list[_Scraped], room: int) -> Iterator[tuple[Figures, Sequence[int]]]:
     """Declared arms first, so that a flood of others cannot push them out of the scrape."""
-    for report in reports:
-        yield from (((report.name, arm), report.stats[arm]) for arm in report.arms)
-    for report in sorted(reports, key=lambda report: len(report.stats)):
-        others = islice(report.stats.items(), len(report.arms), None)
-        yield from (((report.name, arm), stats) for arm, stats in others)
+    declared = [(each.figures, range(each.figures.declared)) for each in scraped]
+    others = sorted(scraped, key=lambda each: each.figures.declared + len(each.undeclared))
+    wanted: list[tuple[Figures, Sequence[int]]] = [*declared, *others]
+    for figures, places in wanted:
+        if shown := places[:room]:
+            room -= len(shown)
+            yield figures, shown
+
+
+def _of_arms(arms: list[tuple[Figures, Sequence[int]]]) -> Iterator[bytes]:
+    """The library writes the headings only: it would take most of a second over 10,000 arms' series."""
+    labels = [
+        f'{{arm="{_escaped(figures.arms[at])}",experiment="{_escaped(figures.name)}"}}'
+        for figures, places in arms
+        for at in places
+    ]
+    for field, metric in (catalogue.ARMS | {"paused": catalogue.PAUSED}).items():
+        values = [figures.by_arm[field][at] for figures, places in arms for at in places]
+        name, absent = metric.name, False if metric is catalogue.PAUSED else None
+        series = zip(labels, values, strict=True)
+        yield _text([metric.family([])])
+        yield "".join(
+            [f"{name}{of} {float(value)}\n" for of, value in series if value is not absent]
+        ).encode()
+
+
+def _escaped(label: str) -> str:
+    return label.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
+def _of_experiments(figures: list[Figures]) -> Iterator[Family]:
+    yield catalogue.WINNER.family(((each.name, each.winner), 1) for each in figures if each.winner)
+    yield catalogue.HAS_WINNER.family(((each.name,), each.winner is not None) for each in figures)
+    for field, metric in catalogue.REGRET.items():
+        yield metric.family(((each.name,), getattr(each.regret, field)) for each in figures)
+    lifts = [((each.name,), each.lift) for each in figures if each.lift]
+    for field, metric in catalogue.LIFT.items():
+        yield metric.family((labels, getattr(lift, field)) for labels, lift in lifts)
+    yield catalogue.RELATIVE_LIFT.family(
+        (labels, lift.relative.estimate) for labels, lift in lifts if lift.relative
+    )

@@ -9,13 +9,14 @@ import structlog
 
 from worker.bandit.evidence import Ints
 from worker.errors import UnavailableError, UserError
+from worker.schema.batch import Numbering
 from worker.schema.definitions import Record
-from worker.schema.limits import LimitError
-from worker.serving.desk import Desk, Office
+from worker.schema.limits import REQUESTS_PER_CALL, LimitError
+from worker.serving.chooser import ChooserContext, SegmentChooser
 from worker.serving.experiment import Experiment
 from worker.serving.tally import Tally
 from worker.store.catalog import Catalog
-from worker.store.counts import CELLS_A_BLOCK, Counts, cells_of
+from worker.store.counts import CELLS_A_BLOCK, Counts, blocks_of, cells_of
 from worker.store.follower import Follower, Update
 from worker.store.journal import Appended, GapError
 from worker.store.lease import BusyError
@@ -24,9 +25,9 @@ from worker.store.selections import Flusher
 
 log = structlog.get_logger()
 INTERVAL = 0.1
-# A desk takes some 0.3 ms to choose anew. When more than this many have news, only rewards make them do so
+# A chooser takes some 0.3 ms to choose anew. When more than this many have news, only rewards make them do so
 # at once. The others go on with what they drew ahead, for up to a second.
-_DESKS_A_REFRESH = 16
+_CHOOSERS_A_REFRESH = 16
 
 
 class ShardSnapshot:
@@ -43,14 +44,18 @@ class ShardSnapshot:
         on_drop: Callable[[], None],
         only: str | None = None,
     ) -> None:
-        """`on_drop` is called when desks that were handed out are no longer to be used."""
+        """`on_drop` is called when choosers that were handed out are no longer to be used."""
         self.follower, self._flusher = Follower(catalog, only), Flusher(catalog)
-        self._clock, self._office, self._on_drop = clock, Office(clock, np.random.default_rng()), on_drop
+        self._clock, self._context, self._on_drop = (
+            clock,
+            ChooserContext(clock, np.random.default_rng()),
+            on_drop,
+        )
         self._caps = catalog.caps()
         self._counts = Counts()
         self.experiments: dict[str, Experiment] = {}
         self._owners: dict[int, Experiment] = {}  # by block
-        self._desks: dict[str, dict[str, Desk]] = {}
+        self._choosers: dict[str, dict[str, SegmentChooser]] = {}
         self._guest_experiments: set[str] = set()
         self._guests: dict[str, int] = {}  # by experiment, its guest arms and segments
         self._guest_count = 0
@@ -65,27 +70,34 @@ class ShardSnapshot:
 
     def experiment(self, name: str) -> Experiment:
         if name not in self.experiments:
-            self.experiments[name] = Experiment(name, self._clock, Tally(self._counts))
+            record = self.follower.catalog[name]  # one that was purged, say, still has a record
+            self.experiments[name] = Experiment(name, self._clock, record, Tally(self._counts))
             self._guest_experiments.add(name)
         return self.experiments[name]
 
+    def admit_experiment(self, name: str) -> None:
+        """A refresh may wait seconds for Redis, and guests must not pile up meanwhile."""
+        if len(self._guest_experiments) >= 2 * max(self._caps.experiments, REQUESTS_PER_CALL):
+            raise LimitError("requests name new experiments faster than the cap on them allows: try again")
+        self.experiment(name)
+
     def admit_arms(self, experiment: Experiment, names: set[str]) -> set[int]:
-        arms = experiment.tally.arms
+        arms = experiment.arms
         if not self._admit_guests(experiment.name, len(names.difference(arms)), self._caps.arms):
             raise LimitError("`arms` names new arms faster than the caps on arms and cells allow: try again")
         return set(map(arms.add, names))
 
-    def desk(self, name: str, segment: str) -> Desk:
+    def chooser(self, name: str, segment: str) -> SegmentChooser:
         """A segment past the caps is served as no segment, which is also how its events are counted."""
-        experiment, desks = self.experiments[name], self._desks.setdefault(name, {})
-        if segment and segment not in desks and segment not in experiment.tally.segments:
-            if len(desks) > 2 * self._caps.segments:
+        experiment, choosers = self.experiments[name], self._choosers.setdefault(name, {})
+        if segment and segment not in choosers and segment not in experiment.tally.segments:
+            if len(choosers) > 2 * self._caps.segments:
                 self._crowded.add(name)
             is_wanted = name not in self._crowded and segment not in experiment.record.forgotten_segments
             segment = segment if is_wanted and self._admit_guests(name, 1, self._caps.arms) else ""
-        if segment not in desks:
-            desks[segment] = Desk(experiment, segment, self._office)
-        return desks[segment]
+        if segment not in choosers:
+            choosers[segment] = SegmentChooser(experiment, segment, self._context)
+        return choosers[segment]
 
     def _admit_guests(self, experiment: str, count: int, cap: int) -> bool:
         """Guests are dropped at the next refresh, so up to twice the caps are let in."""
@@ -102,9 +114,7 @@ class ShardSnapshot:
         async with self._lock:
             began, flusher = self._clock(), self._flusher
             if not flusher.waiting and not self.follower.is_rebuilding:
-                flusher.waiting = [
-                    selected for desk in self._office.busy for selected in desk.take_unflushed()
-                ]
+                flusher.begin([each for chooser in self._context.busy for each in chooser.take_unflushed()])
             try:
                 self._take(await asyncio.to_thread(self._exchange))
             except GapError:  # the next refresh starts again from the stored counts
@@ -120,9 +130,10 @@ class ShardSnapshot:
                     )
                 else:
                     self.read_at = began
-            self._office.processes = max(self.follower.writers, 1)
-            for desk in list(self._office.busy):
-                desk.tidy(self.read_at == began and not flusher.waiting)
+            self._context.processes = max(self.follower.writers, 1)
+            now, is_read_back = self._clock(), self.read_at == began and not flusher.waiting
+            for chooser in list(self._context.busy):
+                chooser.after_refresh(now, is_read_back)
             self._drop_guests()
             self.due = time.monotonic() + INTERVAL
 
@@ -158,72 +169,78 @@ class ShardSnapshot:
                     del self._owners[block]
             self._owners |= dict.fromkeys(pages, experiment)
             if not extends(pages, tally.pages):
-                tally = self._new_tally(name)
+                tally = Tally(self._counts)
             tally.grow_to(pages)
-        if record is not experiment.record or tally is not experiment.tally:
-            experiment.renew(record, tally)
-        experiment.changed()
+        if tally is not experiment.tally or record.purge != experiment.record.purge:
+            self._start_afresh(experiment)
+        experiment.renew(record, tally)
+        if experiment.is_cluttered:
+            self._crowded.add(name)
         if experiment.exists or record.paused:
             self._guest_experiments.discard(name)
         else:
             self._drop_experiment(name)
 
     def _note_entries(self, entries: list[Appended]) -> None:
-        """Tells the experiments and the desks whose counts have changed."""
-        for block in np.flatnonzero(np.bincount(cells_of(entries) // CELLS_A_BLOCK)).tolist():
-            if experiment := self._owners.get(block):
-                experiment.changed()
-        if not self._office.busy:
-            return
-        # A desk knows of its own selections already.
+        """Tells the experiments and the choosers whose counts have changed."""
+        # A chooser knows of its own selections already.
+        own = [each for each in entries if each.entry.writer == self._flusher.writer]
         news = [each for each in entries if each.entry.writer != self._flusher.writer]
-        if len(desks := self._desks_of(cells_of(news))) > _DESKS_A_REFRESH:
+        for experiment in self._owners_of(blocks_of(own)):
+            experiment.selections_changed(is_news=False)
+        for experiment in self._owners_of(blocks_of([each for each in news if each.entry.writer])):
+            experiment.selections_changed(is_news=True)
+        for experiment in self._owners_of(blocks_of([each for each in news if not each.entry.writer])):
+            experiment.counts_changed()
+        if not news or not self._context.busy:
+            return
+        if len(choosers := self._choosers_of(cells_of(news))) > _CHOOSERS_A_REFRESH:
             recounts = [each for each in news if each.entry.recounted]
             rewarded = [each.deltas["cell"][each.deltas["sums"][:, 1] != 0] for each in news]
-            desks = self._desks_of(np.concatenate([cells_of(recounts), *rewarded]))
-        for desk in desks:
-            desk.outdate()
+            choosers = self._choosers_of(np.concatenate([cells_of(recounts), *rewarded]))
+        for chooser in choosers:
+            chooser.outdate()
 
-    def _desks_of(self, cells: Ints) -> list[Desk]:
+    def _owners_of(self, blocks: Ints) -> set[Experiment]:
+        return set(filter(None, map(self._owners.get, blocks.tolist())))
+
+    def _choosers_of(self, cells: Ints) -> list[SegmentChooser]:
         is_changed = np.bincount(cells, minlength=len(self._counts.blocks) * CELLS_A_BLOCK) > 0
-        blocks = np.flatnonzero(is_changed.reshape(-1, CELLS_A_BLOCK).any(1)).tolist()
         found = []
-        for experiment in {self._owners[block] for block in blocks if block in self._owners}:
-            desks, tally, segments = self._desks.get(experiment.name, {}), experiment.tally, {""}
-            if len(desks) > ("" in desks):
-                segments.update(
-                    map(
-                        tally.segments.listed.__getitem__,
-                        set(tally.segment[is_changed[tally.numbers]].tolist()),
-                    )
-                )
-            found += [desks[segment] for segment in segments if segment in desks]
+        for experiment in self._owners_of(np.flatnonzero(is_changed.reshape(-1, CELLS_A_BLOCK).any(1))):
+            choosers, tally, segments = self._choosers.get(experiment.name, {}), experiment.tally, {""}
+            if len(choosers) > ("" in choosers):
+                places = set(tally.segment[is_changed[tally.numbers]].tolist())
+                segments.update(map(tally.segments.listed.__getitem__, places))
+            found += [choosers[segment] for segment in segments if segment in choosers]
         return found
 
     def _outdate(self, name: str) -> None:
-        for desk in self._desks.get(name, {}).values():
-            desk.outdate()
+        for chooser in self._choosers.get(name, {}).values():
+            chooser.outdate()
 
-    def _new_tally(self, name: str) -> Tally:
-        """One without guests. The experiment gets new desks too; the old ones still flush what they chose."""
-        self._guest_count -= self._guests.pop(name, 0)
-        for desk in self._desks.pop(name, {}).values():
-            desk.drop_view()
-        self._on_drop()
-        return Tally(self._counts)
+    def _start_afresh(self, experiment: Experiment) -> None:
+        """Drops its guests and its choosers, whose selections are still flushed. It must then be renewed."""
+        self._guest_count -= self._guests.pop(experiment.name, 0)
+        experiment.arms = Numbering()
+        if choosers := self._choosers.pop(experiment.name, None):
+            for chooser in choosers.values():
+                self._flusher.put_aside(chooser.take_unflushed())
+                chooser.drop_view()
+                self._context.busy.discard(chooser)
+            self._on_drop()
 
     def _drop_experiment(self, name: str) -> None:
-        self._new_tally(name)
+        self._start_afresh(self.experiments.pop(name))
         self._guest_experiments.discard(name)
-        del self.experiments[name]
 
     def _drop_guests(self) -> None:
         if len(self._guest_experiments) > self._caps.experiments:
             for name in list(self._guest_experiments):
                 self._drop_experiment(name)
-        for name in list(self._guests if self._guest_count > self._caps.cells else self._crowded):
-            if experiment := self.experiments.get(name):
-                tally = self._new_tally(name)
-                tally.grow_to(experiment.tally.pages)
-                experiment.renew(experiment.record, tally)
+        if self._guest_count > self._caps.cells:
+            self._crowded.update(self._guests)
+        for name in self._crowded & self.experiments.keys():
+            self._start_afresh(experiment := self.experiments[name])
+            experiment.renew(experiment.record, experiment.tally)
         self._crowded.clear()

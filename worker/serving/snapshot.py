@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from worker.serving.desk import Desk
+from worker.serving.chooser import SegmentChooser
 from worker.serving.experiment import Experiment
 from worker.serving.shard_snapshot import ShardSnapshot
 from worker.store.store import Store
@@ -18,39 +18,39 @@ from worker.store.store import Store
 class Snapshot:
     def __init__(self, store: Store, clock: Callable[[], float] = time.time, only: str | None = None) -> None:
         self.store, self.clock = store, clock
-        # By experiment and segment as requests write them: the desk, and the segment as text.
-        self.desks: dict[tuple[Any, Any], tuple[Desk, str | None]] = {}
-        self.parts = [ShardSnapshot(catalog, clock, self.desks.clear, only) for catalog in store.catalogs]
+        # By experiment and segment as requests write them: the chooser, and the segment as text.
+        self.choosers: dict[tuple[Any, Any], tuple[SegmentChooser, str | None]] = {}
+        self.shards = [ShardSnapshot(catalog, clock, self.choosers.clear, only) for catalog in store.catalogs]
 
-    def part_of(self, experiment: str) -> ShardSnapshot:
-        return self.parts[self.store.catalog_of(experiment).shard.index]
+    def shard_of(self, experiment: str) -> ShardSnapshot:
+        return self.shards[self.store.catalog_of(experiment).shard.index]
 
     def find(self, name: str) -> Experiment | None:
-        experiment = self.part_of(name).experiments.get(name)
+        experiment = self.shard_of(name).experiments.get(name)
         return experiment if experiment and experiment.exists else None
 
     def experiments(self) -> list[Experiment]:
-        found = (each for part in self.parts for each in part.experiments.values() if each.exists)
+        found = (each for shard in self.shards for each in shard.experiments.values() if each.exists)
         return sorted(found, key=lambda experiment: experiment.name)
 
     @property
     def read_at(self) -> float:
-        """When the oldest part was last known to be current; 0 before the first snapshot."""
-        return min(part.read_at for part in self.parts)
+        """When the oldest shard was last known to be current; 0 before the first snapshot."""
+        return min(shard.read_at for shard in self.shards)
 
     async def load(self) -> None:
-        await asyncio.gather(*(part.refresh() for part in self.parts))
+        await asyncio.gather(*(shard.refresh() for shard in self.shards))
 
-    async def freshen(self, parts: Iterable[ShardSnapshot] | None = None, patience: float = 1.0) -> None:
+    async def freshen(self, shards: Iterable[ShardSnapshot] | None = None, patience: float = 1.0) -> None:
         """For those who read figures: each process then gives the same. It does not wait long for Redis."""
-        refreshes = [part.refresh() for part in (self.parts if parts is None else parts) if part.is_up]
+        refreshes = [shard.refresh() for shard in (self.shards if shards is None else shards) if shard.is_up]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(asyncio.gather(*refreshes)), patience)
 
     async def keep_fresh(self, least_wait: float) -> None:
-        async def follow(part: ShardSnapshot) -> None:
+        async def follow(shard: ShardSnapshot) -> None:
             while True:
-                await part.refresh()
-                await asyncio.sleep(max(part.due - time.monotonic(), least_wait))
+                await shard.refresh()
+                await asyncio.sleep(max(shard.due - time.monotonic(), least_wait))
 
-        await asyncio.gather(*map(follow, self.parts))
+        await asyncio.gather(*map(follow, self.shards))

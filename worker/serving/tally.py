@@ -4,9 +4,12 @@ from functools import cached_property
 
 import numpy as np
 
-from worker.bandit.evidence import Floats, Ints
+from worker.bandit.delay import recency_at
+from worker.bandit.evidence import Bools, Floats, Ints
 from worker.bandit.groups import sums_by
-from worker.store.counts import CELLS_A_BLOCK, TOTALS, Counts, fading
+from worker.schema.batch import Numbering
+from worker.store.counts import CELLS_A_BLOCK, RECENCY, TOTALS, Counts, fading
+from worker.store.history import DAY
 from worker.store.names import CellIndex, Pages
 
 
@@ -21,11 +24,30 @@ class Tally(CellIndex):
         super().grow_to(pages)
         self._counts.reserve(max(pages, default=-1) + 1)
         self.__dict__.pop("_places", None)
-        self.changed()
+        self.counts_changed()
+        self.selections_changed()
 
-    def changed(self) -> None:
+    def narrowed_to(self, arms: Numbering) -> "Tally":
+        """The present cells of these arms alone, numbered as they are there. It does not grow."""
+        places = np.full(len(self.arms) + 1, -1)  # the last is for the arms that have no cell
+        places[[self.arms.get(arm, -1) for arm in arms]] = np.arange(len(arms))
+        narrow, cells = Tally(self._counts), np.flatnonzero(places[self.arm] >= 0)
+        narrow.pages, narrow.arms, narrow.segments = self.pages, arms, self.segments
+        narrow.numbers, narrow.segment = self.numbers[cells], self.segment[cells]
+        narrow.arm = places[self.arm[cells]]
+        return narrow
+
+    def counts_changed(self) -> None:
         self.__dict__.pop("totals", None)
+
+    def selections_changed(self) -> None:
         self.__dict__.pop("selections", None)
+
+    def active_arms(self, now: float) -> Bools:
+        """By arm. One is idle if it holds no place under the caps and was not selected in the last day."""
+        until = np.where(self.counted_until > 0, self.counted_until, self.kept_until)
+        is_active = (until > now) | (self.selections[:, 3] > now - DAY)
+        return np.bincount(self.arm[is_active], minlength=len(self.arms)) > 0
 
     @cached_property
     def _places(self) -> tuple[Ints, Ints]:
@@ -48,6 +70,13 @@ class Tally(CellIndex):
         """The experiment's rewarded decisions, by how long their rewards took."""
         delays: Floats = self._counts.blocks["delays"][list(self.pages)].sum(0)
         return delays
+
+    def recency_at(self, now: float) -> Floats:
+        """By block, that of all the experiment's joined impressions, which `delays` is weighed against."""
+        blocks, own = self._counts.blocks, list(self.pages)
+        left = recency_at(np.maximum(now - blocks["as_of"][own], 0.0))
+        recency: Floats = np.einsum("bcs,bs->bs", blocks["sums"][own, :, RECENCY], left)
+        return recency
 
     def sums_at(self, now: float, half_life: float) -> Floats:
         """All the running sums, faded to that moment."""

@@ -1,10 +1,13 @@
 """Writing a serving process's selections to the journal, so that each counts once however often it is sent."""
 
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from worker.schema.batch import Cell
+from worker.schema.definitions import UNDECLARED
 from worker.store import journal
 from worker.store.admission import Admission
 from worker.store.catalog import Catalog
@@ -15,17 +18,15 @@ from worker.store.session import Command, Session, hdel, new_token
 
 _PATIENCE = 0.1  # with the lease, which only a new name needs
 _REMEMBERED_SECONDS = 7 * DAY
+_MOST_PUT_ASIDE = 100_000  # cells: some 40 MB
 
 
 class Selected(NamedTuple):
-    experiment: str
-    segment: str
-    arm: str
+    cell: tuple[str, str, str, str]  # a `Cell`, as a plain tuple, which is quicker to make
+    purge: int  # the experiment's last, when they were made
     selections: int
     # The arm's pending pulls as this process saw them: their mark, its impressions, and how many settled.
-    mark: float
-    impressions: float
-    settled: float
+    seen: Sequence[float]
 
 
 class Flusher:
@@ -36,6 +37,23 @@ class Flusher:
         self.writer = new_token()
         self._flushes, self._last = 0, ""
         self.waiting: list[Selected] = []
+        self._aside: dict[tuple[str, ...], Selected] = {}
+        self._overflow = self._waiting_overflow = 0
+
+    def put_aside(self, selected: list[Selected]) -> None:
+        """For the next flush, however long Redis is away. Past a limit, only their number is kept."""
+        for each in selected:
+            if (old := self._aside.get(each.cell)) and old.purge == each.purge:
+                each = each._replace(selections=old.selections + each.selections)
+            if old or len(self._aside) < _MOST_PUT_ASIDE:
+                self._aside[each.cell] = each
+            else:
+                self._overflow += each.selections
+
+    def begin(self, selected: list[Selected]) -> None:
+        """Makes the next flush of these, and of those put aside. Nothing may be `waiting`."""
+        self.waiting, self._aside = [*selected, *self._aside.values()], {}
+        self._waiting_overflow, self._overflow = self._overflow, 0
 
     def send(self, now: float) -> None:
         """What fails stays `waiting`, to be sent again under the same number."""
@@ -65,20 +83,27 @@ class Flusher:
     def _rows(self, now: float) -> tuple[Rows, int, str]:
         """The rows; the selections that a cap keeps out; and the revision of the names that the rows go by."""
         catalog = self._catalog
-        cells = [(experiment, arm, segment, "") for experiment, segment, arm, *_ in self.waiting]
         with catalog.lock:
-            found, revision = list(map(catalog.names.numbers.get, cells)), catalog.names_revision  # type: ignore[arg-type]
+            selected, revision = self._since_purge(), catalog.names_revision
+            found = list(map(catalog.names.numbers.get, [each.cell for each in selected]))  # type: ignore[arg-type]
         if None in found:
             with catalog.leased(patience=_PATIENCE) as lease:
-                admitted = self._admission.of_selections(lease, list(map(Cell._make, cells)), now)
+                selected = self._since_purge()
+                admitted = self._admission.of_selections(lease, [Cell(*each.cell) for each in selected], now)
                 found, revision = [each.number for each in admitted], catalog.names_revision
-        numbers, values = np.array(found), np.array([each[3:] for each in self.waiting], float)
+        numbers, counts = np.array(found, np.intp), np.array([each.selections for each in selected], float)
+        seen = np.fromiter(chain.from_iterable([each.seen for each in selected]), float).reshape(-1, 3)
         # Segments that are past a cap share one cell.
         distinct, first, inverse = np.unique(numbers, return_index=True, return_inverse=True)
         rows = np.empty(len(distinct), SELECTED)
-        rows["cell"], rows["selections"] = distinct.clip(0), np.bincount(inverse, values[:, 0])
-        rows["mark"], rows["impressions"], rows["settled"] = values[first, 1:].T
-        return rows.compress(distinct >= 0), int(values[numbers < 0, 0].sum()), revision
+        rows["cell"], rows["selections"] = distinct.clip(0), np.bincount(inverse, counts)
+        rows["mark"], rows["impressions"], rows["settled"] = seen[first].T
+        return rows.compress(distinct >= 0), int(counts[numbers < 0].sum()) + self._waiting_overflow, revision
+
+    def _since_purge(self) -> list[Selected]:
+        """A selection from before a purge would bring its experiment back."""
+        records = self._catalog.records
+        return [each for each in self.waiting if records.get(each.cell[0], UNDECLARED).purge <= each.purge]
 
 
 def forget_old_writers(lease: Lease) -> None:
