@@ -80,7 +80,7 @@ class Follower:
         return wanted
 
     def _read(self, session: Session, version: str) -> Update:
-        """The counters are read before the journal and the rest after it, so that none is ahead of its due."""
+        """Counters are read before the journal and the rest after it, so that none is ahead of its due."""
         counters, update, cursor = session.read("counters"), Update(), self._cursor
         if cursor is not None:
             try:

@@ -1,4 +1,4 @@
-"""Writing a serving process's selections to the journal, so that each counts once however often it is sent."""
+"""Writing a serving process's selections to the journal. Each counts once, however often it is sent."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -81,7 +81,7 @@ class Flusher:
         return is_written
 
     def _rows(self, now: float) -> tuple[Rows, int, str]:
-        """The rows; the selections that a cap keeps out; and the revision of the names that the rows go by."""
+        """The rows; the selections that a cap keeps out; and the revision of the names that rows go by."""
         catalog = self._catalog
         with catalog.lock:
             selected, revision = self._since_purge(), catalog.names_revision
