@@ -12,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from worker.bandit.evidence import Bools, Ints
+from worker.bandit.groups import run_starts
+from worker.store import bulk
 from worker.store.join import REPORT, Reports
 from worker.store.journal import Rows, concatenate
 from worker.store.lease import Lease
-from worker.store.session import hdel, hset, hset_all
+from worker.store.session import hset_all
 
 ROW = np.dtype(
     [
@@ -86,10 +88,6 @@ def _bucket_of(keys: NDArray[Any], size: int) -> NDArray[np.uint32]:
     return buckets
 
 
-def _fields(buckets: NDArray[Any]) -> list[bytes]:
-    return list(buckets.astype("<u4").view("V4").tolist())
-
-
 def _is_among(keys: NDArray[np.uint64], wanted: NDArray[np.uint64]) -> Bools:
     """`np.isin`, several times as fast where few keys are wanted: most fail a look at their high bits."""
     may_be = np.zeros(1 << _FILTER_BITS, bool)
@@ -127,9 +125,11 @@ class JoinTable:
         smaller, larger = sorted((size, self._new_size))
         resized = np.arange(smaller, larger, dtype=np.uint32)
         wanted = [_bucket_of(keys, size), resized, _bucket_of(resized, smaller), self._sweep(len(keys))]
-        self._buckets = np.unique(np.concatenate(wanted))
-        values = self._lease.session.hmget(self._lease.keys["joins"], _fields(self._buckets))
-        self._rows = np.frombuffer(b"".join(filter(None, values)), ROW)
+        buckets = np.sort(np.concatenate(wanted))
+        self._buckets = buckets[run_starts(buckets)]
+        if len(buckets):
+            (values,) = self._lease.session.pipeline(bulk.command("HMGET", self._lease.keys["joins"], self._buckets))
+            self._rows = np.frombuffer(b"".join(filter(None, values)), ROW)
         self._is_kept = ~_is_among(self._rows["key"], keys)
         self._taken = self._rows.compress(~self._is_kept)
         return self._taken
@@ -161,13 +161,14 @@ class JoinTable:
     def _sweep(self, events: int) -> NDArray[np.uint32]:
         """The sweep owes some passes over the table for each window that the horizon moves.
 
-        Each event rewrites a bucket too, and so pays for one. Under steady traffic nothing is left to sweep.
+        Each event rewrites a bucket too, and so pays for one, up to half a window ahead. Under steady
+        traffic nothing is left to sweep.
         """
         size = self._size
         if due := int(size * max(self._horizon - self._swept_to, 0) * _PASSES_A_WINDOW / self._window):
             self._owed, self._swept_to = min(self._owed + due, size), self._horizon
-        self._owed = max(self._owed - events, 0) if self._count else 0
-        step = min(self._owed, _STEP, size)
+        self._owed = max(self._owed - events, -size * _PASSES_A_WINDOW // 2) if self._count else 0
+        step = max(min(self._owed, _STEP, size), 0)
         buckets = (self._cursor + np.arange(step)) % size
         self._cursor, self._owed = (self._cursor + step) % size, self._owed - step
         return buckets.astype(np.uint32)
@@ -180,9 +181,10 @@ class JoinTable:
         ends = homes[order].searchsorted(self._buckets, side="right") * ROW.itemsize
         starts = np.concatenate([[0], ends[:-1]])
         is_empty, key = starts == ends, self._lease.keys["joins"]
-        bounds = zip(starts[~is_empty].tolist(), ends[~is_empty].tolist(), strict=True)
-        self._lease.writes += hset(key, _fields(self._buckets[~is_empty]), [data[a:b] for a, b in bounds])
-        self._lease.writes += hdel(key, _fields(self._buckets[is_empty]))
+        if not is_empty.all():
+            self._lease.writes.append(bulk.hset(key, self._buckets[~is_empty], data, starts[~is_empty], ends[~is_empty]))
+        if is_empty.any():
+            self._lease.writes.append(bulk.command("HDEL", key, self._buckets[is_empty]))
 
 
 def _flagged(bits: NDArray[np.uint16], flag: int) -> int:

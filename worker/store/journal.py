@@ -77,7 +77,7 @@ def unpack(packed: Iterable[bytes | None], dtype: np.dtype[Any]) -> Rows:
 
 def concatenate(parts: Iterable[Rows], dtype: np.dtype[Any]) -> Rows:
     """`np.concatenate` copies such rows field by field, which is several times slower."""
-    return np.frombuffer(b"".join([part.tobytes() for part in parts]), dtype)
+    return np.frombuffer(b"".join([part.view(np.uint8).data for part in parts]), dtype)
 
 
 def deltas_of(cells: ArrayLike, milliseconds: NDArray[Any], *sums: ArrayLike) -> Rows:

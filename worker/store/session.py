@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
+from hiredis import pack_command
 from redis.exceptions import ResponseError
 
 from worker.errors import UnavailableError
@@ -20,6 +21,13 @@ _FIELDS = 2000
 
 class StaleError(UnavailableError):
     """Redis does not stand where this process thought. Nothing was written: look again."""
+
+
+class Packed(NamedTuple):
+    """A command that is already in Redis's wire format. It cannot go into `compare_and_write`."""
+
+    name: str
+    data: bytes
 
 
 def new_token() -> str:
@@ -72,7 +80,9 @@ class Session:
     def pipeline(self, *commands: Command) -> list[Any]:
         """Sends the commands together. If one fails, the connection must not be used again."""
         if commands:
-            self._connection.send_packed_command(self._connection.pack_commands(commands))
+            # redis-py would look at every argument in Python before it hands them to hiredis.
+            packed = [each.data if type(each) is Packed else pack_command(tuple(each)) for each in commands]
+            self._connection.send_packed_command([b"".join(packed)])
         replies = [self._connection.read_response() for _ in commands]
         for command, reply in zip(commands, replies, strict=True):
             if command[0] == "EXEC" and (errors := [r for r in reply or () if isinstance(r, ResponseError)]):
