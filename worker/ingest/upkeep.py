@@ -34,7 +34,7 @@ class Upkeep:
             (_sweep, 1),
             (lambda writer: upkeep.fold(writer.catalog), upkeep.FOLD_SECONDS),
             (lambda writer: upkeep.recount_outdated(writer.catalog), 1),
-            (lambda writer: upkeep.age(writer.catalog), 60),
+            (lambda writer: upkeep.age(writer.catalog), 300),
             (self._prune_ledger, HOUR),
         ]
         self._chores = [

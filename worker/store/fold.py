@@ -21,7 +21,8 @@ from worker.store.session import StaleError, hdel, hset
 
 # A step's work is counted in fields of the history. A block weighs as much as several, and a row far less.
 _WORK_A_STEP, _WORK_A_BLOCK, _WORK_A_ROW = 2500, 8, 0.04
-_MOST_ROWS = 1_000_000  # in hand at a time
+_MOST_ROWS = 500_000  # in hand at a time
+_KEPT_SECONDS = 4
 
 
 class _Step(NamedTuple):
@@ -34,16 +35,20 @@ class Fold:
     """Folds the entries that are published when it is made. Call `step` until it returns False."""
 
     def __init__(self, catalog: Catalog, lease: Lease) -> None:
-        self._catalog, self._from = catalog, int(lease.meta["folded"])
+        self._catalog = catalog
+        self._begin(lease)
+
+    def _begin(self, lease: Lease) -> None:
+        folded = int(lease.meta["folded"])
         entries, cut = list[Appended](), list[Rows]()
         published, rows = int(lease.meta["published"]), 0
-        for each in takewhile(lambda e: e.id <= published, journal.read_after(lease.session, self._from)):
+        for each in takewhile(lambda e: e.id <= published, journal.read_after(lease.session, folded)):
             entries.append(each)
             cut.append(journal.unpack([each.entry.cut_deltas], DELTA))
             if (rows := rows + len(each.deltas) + len(cut[-1])) > _MOST_ROWS:
                 break
-        self._to = entries[-1].id if entries else self._from
-        self._steps = self._plan(entries, cut)
+        self._to = entries[-1].id if entries else folded
+        self._steps, self._is_all = self._plan(entries, cut), rows <= _MOST_ROWS
 
     def step(self, lease: Lease) -> bool:
         if not journal.holds(lease.session, self._to):
@@ -53,11 +58,21 @@ class Fold:
         else:
             self._steps.clear()
         if not self._steps and int(lease.meta["folded"]) <= self._to:
-            # The entries of this fold stay until the next, for the readers that have yet to see them.
             lease.writes.append(("HSET", lease.keys["meta"], "folded", self._to, "folded_at", int(lease.now)))
-            lease.writes.append(("XTRIM", lease.keys["journal"], "MINID", journal.id_text(self._from)))
+            self._trim(lease)
         lease.commit()
+        if not self._steps and not self._is_all:
+            self._begin(lease)
+            return True
         return bool(self._steps)
+
+    def _trim(self, lease: Lease) -> None:
+        """Entries stay for some seconds after they are folded, for the readers that have yet to see them."""
+        if lease.now > float(lease.meta.get("trim_at", 0)):
+            first_kept = journal.id_text(int(lease.meta.get("trim_to", 0)))
+            lease.writes.append(("XTRIM", lease.keys["journal"], "MINID", first_kept))
+            next_trim = ("trim_to", self._to, "trim_at", lease.now + _KEPT_SECONDS)
+            lease.writes.append(("HSET", lease.keys["meta"], *next_trim))
 
     def _ages(self) -> Ages:
         return Ages.at(time.time(), self._catalog.in_force.attribution_window)

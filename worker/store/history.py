@@ -18,7 +18,7 @@ from worker.bandit.evidence import Ints
 from worker.bandit.groups import run_starts
 from worker.store.counts import CELLS_A_BLOCK
 from worker.store.cuts import CutEdges
-from worker.store.journal import DELTA, Rows, concatenate, merged, pack, unpack
+from worker.store.journal import DELTA, Rows, concatenate, merged, merged_by, pack, unpack
 from worker.store.lease import Lease
 from worker.store.session import Session, hdel, hset
 
@@ -83,15 +83,23 @@ def field_ids(buckets: Rows, ages: Ages) -> Ints:
 
 def add(lease: Lease, buckets: Rows, ages: Ages) -> None:
     """Stages the writes that add the rows of `into_buckets`."""
-    ids = np.unique(field_ids(buckets, ages))
+    ids, homes = np.unique(field_ids(buckets, ages), return_inverse=True)
     pieces = list(_by_period(ids, ages))
-    stored = (lease.session.hmget(lease.keys[str(period)], _fields(ids[some])) for period, some in pieces)
-    rows = merged(concatenate([buckets, *(unpack(values, DELTA) for values in stored)], DELTA))
-    rows = rows.compress(rows["sums"].any(1))
-    homes = field_ids(rows, ages)
-    order = homes.argsort(kind="stable")
-    rows, ends = rows.take(order), homes[order].searchsorted(ids, side="right")
-    values = [pack(rows[start:end]) for start, end in pairwise([0, *ends.tolist()])]
+    stored = [
+        unpack([value], DELTA)
+        for period, some in pieces
+        for value in lease.session.hmget(lease.keys[str(period)], _fields(ids[some]))
+    ]
+    rows = concatenate([buckets, *stored], DELTA)
+    homes = np.append(homes, np.repeat(np.arange(len(ids)), list(map(len, stored))))
+    rows, keys = merged_by(
+        rows, (homes * CELLS_A_BLOCK + rows["cell"] % CELLS_A_BLOCK) << 32 | rows["second"]
+    )
+    is_kept = rows["sums"].any(1)
+    rows, homes = rows.compress(is_kept), (keys[is_kept] >> 32) // CELLS_A_BLOCK
+    values = [
+        pack(rows[start:end]) for start, end in pairwise(homes.searchsorted(range(len(ids) + 1)).tolist())
+    ]
     for period, some in pieces:
         lease.writes += hset(lease.keys[str(period)], _fields(ids[some]), values[some])
         lease.writes.append(("HSET", lease.keys["periods"], str(period), ""))
@@ -103,13 +111,15 @@ def read(session: Session, blocks: Sequence[int]) -> Iterator[tuple[Period, Rows
         yield period, unpack(session.hmget(session.keys[str(period)], period.fields(blocks)), DELTA)
 
 
-def delete(lease: Lease, blocks: Sequence[int]) -> None:
+def delete(lease: Lease, cells: Ints) -> None:
+    """The other cells of their blocks keep their buckets."""
     for period in periods(lease.session):
-        key, fields = lease.keys[str(period)], period.fields(blocks)
-        values = lease.session.hmget(key, fields)
-        lease.writes += hdel(
-            key, [field for field, value in zip(fields, values, strict=True) if value is not None]
-        )
+        key, fields = lease.keys[str(period)], period.fields(np.unique(cells // CELLS_A_BLOCK).tolist())
+        for field, value in zip(fields, lease.session.hmget(key, fields), strict=True):
+            if value is not None:
+                rows = unpack([value], DELTA)
+                left = pack(rows.compress(~np.isin(rows["cell"], cells)))
+                lease.writes.append(("HSET", key, field, left) if left else ("HDEL", key, field))
 
 
 def widen(lease: Lease, period: Period, cursor: bytes, ages: Ages, cuts: CutEdges) -> bytes:

@@ -48,7 +48,7 @@ def begin_journal(session: Session, at_least: int = 0) -> list[Command]:
     return [
         ("UNLINK", session.keys["journal"]),
         journal.append(session.keys, journal.Entry(time.time()), first),
-        ("HSET", session.keys["meta"], "folded", first, "published", first),
+        ("HSET", session.keys["meta"], "folded", first, "published", first, "trim_at", 0),
     ]
 
 

@@ -128,7 +128,9 @@ class JoinTable:
         buckets = np.sort(np.concatenate(wanted))
         self._buckets = buckets[run_starts(buckets)]
         if len(buckets):
-            (values,) = self._lease.session.pipeline(bulk.command("HMGET", self._lease.keys["joins"], self._buckets))
+            (values,) = self._lease.session.pipeline(
+                bulk.command("HMGET", self._lease.keys["joins"], self._buckets)
+            )
             self._rows = np.frombuffer(b"".join(filter(None, values)), ROW)
         self._is_kept = ~_is_among(self._rows["key"], keys)
         self._taken = self._rows.compress(~self._is_kept)
@@ -182,7 +184,9 @@ class JoinTable:
         starts = np.concatenate([[0], ends[:-1]])
         is_empty, key = starts == ends, self._lease.keys["joins"]
         if not is_empty.all():
-            self._lease.writes.append(bulk.hset(key, self._buckets[~is_empty], data, starts[~is_empty], ends[~is_empty]))
+            self._lease.writes.append(
+                bulk.hset(key, self._buckets[~is_empty], data, starts[~is_empty], ends[~is_empty])
+            )
         if is_empty.any():
             self._lease.writes.append(bulk.command("HDEL", key, self._buckets[is_empty]))
 

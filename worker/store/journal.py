@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from worker.bandit.evidence import Ints
 from worker.bandit.groups import run_starts
 from worker.store.keys import Keys
 from worker.store.session import Command, Session, StaleError
@@ -90,13 +91,17 @@ def deltas_of(cells: ArrayLike, milliseconds: NDArray[Any], *sums: ArrayLike) ->
 
 def merged(deltas: Rows) -> Rows:
     """One row for each cell and second, in that order."""
-    keys = deltas["cell"].astype(np.uint64) << 32 | deltas["second"]
+    return merged_by(deltas, deltas["cell"].astype(np.int64) << 32 | deltas["second"])[0]
+
+
+def merged_by(deltas: Rows, keys: Ints) -> tuple[Rows, Ints]:
+    """One row for each key, and those keys in order."""
     order = keys.argsort()
     starts = np.flatnonzero(run_starts(keys[order]))
     rows: Rows = deltas.take(order[starts])
     if len(rows) < len(deltas):
-        rows["sums"] = np.add.reduceat(deltas["sums"][order], starts)
-    return rows
+        rows["sums"] = np.add.reduceat(deltas["sums"].take(order, 0), starts)
+    return rows, keys[order[starts]]
 
 
 def id_text(entry_id: int) -> str:

@@ -91,7 +91,7 @@ def leased(
         except (RedisError, OSError):
             shard.abandoned_lease = lease.id
             raise
-        except Exception:
+        except (Exception, GeneratorExit):
             lease.release()
             raise
         lease.release()

@@ -173,7 +173,7 @@ class Names:
             if page is not old.get(block):
                 first = block * CELLS_A_BLOCK
                 self.until[first : first + CELLS_A_BLOCK] = [
-                    cell[3:] if cell else (0, 0) for cell in page.cells
+                    cell[3:] if cell and cell.arm else (0, 0) for cell in page.cells
                 ]
                 for number, named in enumerate(page.cells, first):
                     if named and named.arm:

@@ -20,7 +20,7 @@ from worker.store.names import Names
 from worker.store.session import StaleError, hset
 
 ByArm = dict[str, tuple[float, float]]  # what to add to each arm's impressions and reward sum
-_ARMS_A_STEP, _ARMS_AN_EXPERIMENT = 6000, 10
+_ARMS_A_STEP, _ARMS_AN_EXPERIMENT = 4000, 10
 _LARGEST_EXACT = 2**53
 
 

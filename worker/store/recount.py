@@ -10,10 +10,11 @@ import time
 import numpy as np
 from msgspec.structs import replace
 
+from worker.bandit.evidence import Ints
 from worker.schema.definitions import Record
 from worker.store import history, journal, publish
 from worker.store.catalog import Catalog
-from worker.store.counts import TOTALS, Counts, cells_in
+from worker.store.counts import CELLS_A_BLOCK, TOTALS, Counts, cells_in
 from worker.store.fold import Fold
 from worker.store.history import FOREVER
 from worker.store.journal import Entry
@@ -21,7 +22,7 @@ from worker.store.lease import Lease
 from worker.store.names import Named, Page
 from worker.store.session import hdel
 
-_BLOCKS_A_COMMIT = 8
+BLOCKS_A_COMMIT = 8
 _SECONDS_A_STEP = 0.1
 
 
@@ -31,10 +32,9 @@ def fold_all(catalog: Catalog, lease: Lease) -> None:
         publishing = publish.Publishing(catalog, lease)
         while publishing.step(lease):
             pass
-    while int(lease.meta["folded"]) < int(lease.meta["published"]):
-        fold = Fold(catalog, lease)
-        while fold.step(lease):
-            pass
+    fold = Fold(catalog, lease)
+    while fold.step(lease):
+        pass
 
 
 def step(catalog: Catalog, only: str | None = None) -> bool:
@@ -51,23 +51,35 @@ def step(catalog: Catalog, only: str | None = None) -> bool:
             name = min(left())
             record, pages = catalog[name], catalog.names.owned_by(name).items()
             if purged := [block for block, page in pages if page.purge != record.purge]:
-                _free(catalog, lease, purged[:_BLOCKS_A_COMMIT])
+                free(catalog, lease, cells_in(purged[:BLOCKS_A_COMMIT]))
             else:
                 blocks = [block for block, page in pages if page.counting_rules != record.counting_rules]
-                _recount(catalog, lease, name, sorted(blocks[:_BLOCKS_A_COMMIT]))
+                _recount(catalog, lease, name, sorted(blocks[:BLOCKS_A_COMMIT]))
         return bool(left())
 
 
 def _entry(counts: Counts, blocks: list[int], freed: list[int]) -> Entry:
-    counts.reserve(max(blocks) + 1)
     recounted = {block: journal.pack(counts.blocks[block : block + 1]) for block in blocks}
     return Entry(time.time(), recounted=recounted, freed=freed)
 
 
-def _free(catalog: Catalog, lease: Lease, blocks: list[int]) -> None:
-    history.delete(lease, blocks)
-    lease.writes.append(journal.append(lease.keys, _entry(Counts(), blocks, cells_in(blocks).tolist())))
-    catalog.write_names(lease, dict.fromkeys(blocks))
+def free(catalog: Catalog, lease: Lease, cells: Ints) -> None:
+    """Drops all that is stored of these cells, so that their numbers can be used again. Fold first."""
+    blocks, slots = np.divmod(cells, CELLS_A_BLOCK)
+    counts, touched, gone = Counts(), np.unique(blocks).tolist(), set(cells.tolist())
+    counts.load(lease.session, touched)
+    counts.blocks["sums"][blocks, slots] = 0
+    pages: dict[int, Page | None] = {}
+    for block in touched:
+        page = catalog.names.pages[block]
+        left = tuple(
+            None if at in gone else cell for at, cell in enumerate(page.cells, block * CELLS_A_BLOCK)
+        )
+        pages[block] = replace(page, cells=left) if any(left) else None
+        counts.blocks["delays"][block] *= any(left)
+    history.delete(lease, cells)
+    lease.writes.append(journal.append(lease.keys, _entry(counts, touched, cells.tolist())))
+    catalog.write_names(lease, pages)
 
 
 def _recount(catalog: Catalog, lease: Lease, experiment: str, blocks: list[int]) -> None:
@@ -93,14 +105,13 @@ def _recount(catalog: Catalog, lease: Lease, experiment: str, blocks: list[int])
 
 
 def _revised(page: Page, record: Record) -> Page:
-    """A forgotten cell keeps its number, since the join state may still name it. It only loses its name."""
+    """A forgotten cell loses its name. It keeps its number for now, since the join state may still hold it."""
 
     def revised(cell: Named) -> Named:
-        long_ago = min(cell.counted_until, 1)
         if cell.arm in record.forgotten_arms:
-            return Named("", "", "", long_ago, cell.kept_until)
-        if cell.segment in record.forgotten_segments:
-            return cell._replace(segment="", counted_until=long_ago)
+            return Named("", "", "", 0, cell.kept_until)
+        if cell.segment in record.forgotten_segments:  # it has been counted, but long ago for the caps
+            return cell._replace(segment="", counted_until=min(cell.counted_until, 1))
         return cell
 
     cells = tuple(cell and revised(cell) for cell in page.cells)

@@ -1,40 +1,45 @@
-"""Freeing the numbers of cells that are no longer in use."""
+"""Freeing the numbers of cells that nothing can refer to any more.
+
+Those are the cells that were selected a day ago and have had no event since, unless their arm is declared;
+and the cells of forgotten arms, once the join state can no longer name them.
+"""
 
 import time
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
-from msgspec.structs import replace
 
-from worker.store import journal
+from worker.store import recount
 from worker.store.catalog import Catalog
 from worker.store.counts import CELLS_A_BLOCK
-from worker.store.names import Page
-
-_CELLS_A_STEP = 5000
 
 
 def retire(catalog: Catalog) -> Iterator[None]:
-    """Drops the cells that were selected a day ago and have had no event since, unless their arm is declared."""
-    while True:
+    with catalog.lock:
+        blocks = [
+            block for block in catalog.names.pages if _expired(catalog, block, time.time(), time.time())
+        ]
+    remaining = iter(blocks)
+    while some := list(islice(remaining, recount.BLOCKS_A_COMMIT)):
         with catalog.leased() as lease:
-            if not (cells := _only_selected(catalog, time.time())[:_CELLS_A_STEP]):
-                return
-            pages: dict[int, Page | None] = {}
-            gone = set(cells)
-            for block in {cell // CELLS_A_BLOCK for cell in cells}:
-                page = catalog.names.pages[block]
-                left = tuple(
-                    None if at in gone else cell for at, cell in enumerate(page.cells, block * CELLS_A_BLOCK)
-                )
-                pages[block] = replace(page, cells=left) if any(left) else None
-            lease.writes.append(journal.append(lease.keys, journal.Entry(time.time(), freed=cells)))
-            catalog.write_names(lease, pages)
+            read_to = int(lease.meta.get("watermark", 0)) - 2 * catalog.windows.longest_since(0)
+            if cells := [cell for block in some for cell in _expired(catalog, block, time.time(), read_to)]:
+                recount.fold_all(catalog, lease)
+                recount.free(catalog, lease, np.array(cells))
         yield
 
 
-def _only_selected(catalog: Catalog, now: float) -> list[int]:
-    counted_until, kept_until = catalog.names.until.T
-    expired = np.flatnonzero((counted_until == 0) & (kept_until > 0) & (kept_until < now)).tolist()
-    named = ((number, catalog.names[number]) for number in expired)
-    return [number for number, cell in named if cell and cell.arm not in catalog[cell.experiment].arms]
+def _expired(catalog: Catalog, block: int, now: float, read_to: float) -> list[int]:
+    """`read_to` is a moment from before which no join state is left."""
+    if not (page := catalog.names.pages.get(block)):
+        return []
+    declared = catalog[page.experiment].arms
+    return [
+        number
+        for number, cell in enumerate(page.cells, block * CELLS_A_BLOCK)
+        if cell
+        and not cell.counted_until
+        and cell.kept_until < (now if cell.arm else read_to)
+        and cell.arm not in declared
+    ]
