@@ -1,10 +1,11 @@
 """From evidence to selections. Serving and the simulator both choose here."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from worker.bandit.evidence import Bools, Evidence, Floats, Ints, RewardRange, row_sums
 from worker.bandit.policies import IndexPolicy, Policy, RandomPolicy
@@ -113,6 +114,11 @@ def tally(arms: Ints, size: int) -> Floats:
     return np.bincount(flat.ravel(), None, rows * size).reshape(*arms.shape[:-1], size).astype(np.float64)
 
 
+def _along(values: NDArray[Any], columns: Ints) -> NDArray[Any]:
+    """`take_along_axis` on the last axis. For one row, plain indexing is ten times as quick."""
+    return values[columns] if values.ndim == 1 else np.take_along_axis(values, columns, -1)
+
+
 def _field(pulls: Floats, arms: Floats | None = None) -> Field:
     return Field(np.maximum(row_sums(pulls), 1.0), pulls.shape[-1] if arms is None else arms)
 
@@ -138,13 +144,13 @@ def _block(
         arms = arms[np.argpartition(-policy.priority(evidence, pulls, field)[arms], size)[:size]]
     more = step * np.arange(size, dtype=np.float64).reshape(-1, *[1] * pulls.ndim)
     table = policy.priority(evidence.take(arms), pulls.take(arms, -1), field, more)
-    cost = -np.moveaxis(table, 0, -2).reshape(*pulls.shape[:-1], -1)
+    cost = -table.transpose(*range(1, pulls.ndim), 0, -1).reshape(*pulls.shape[:-1], -1)
     cells = np.argpartition(cost, size - 1, -1)[..., :size]
-    cost = np.take_along_axis(cost, cells, -1)
-    plan: Ints = arms[np.take_along_axis(cells, cost.argsort(-1), -1) % len(arms)]
+    cost = _along(cost, cells)
+    plan: Ints = arms[_along(cells, cost.argsort(-1)) % len(arms)]
 
     spared = rng.integers(width, size=plan.shape)
-    claim = np.take_along_axis(policy.priority(evidence, evidence.impressions, field), spared, -1)
+    claim = _along(policy.priority(evidence, evidence.impressions, field), spared)
     plan = np.where(
         (claim > 1e-9 - np.sort(cost, -1)) & (rng.random(plan.shape) < SECOND_CHANCE), spared, plan
     )

@@ -27,10 +27,6 @@ _UNIFORM = Rules(build_policy("epsilon-greedy", {"epsilon": 1.0}))
 Pick = tuple[str, float | None]  # an arm and its propensity
 
 
-def _picks(names: list[str], chances: Floats | None) -> list[Pick]:
-    return list(zip(names, repeat(None) if chances is None else chances.tolist(), strict=False))
-
-
 class _View(NamedTuple):
     """What the snapshot said when choosing began, by arm. Each choice adds to its pending pulls."""
 
@@ -68,7 +64,8 @@ class SegmentChooser:
         self._view: _View | None = None
         self._is_current, self._used_at = False, 0.0
         # Choices among the declared arms, drawn ahead. The next is the last.
-        self.block: list[Pick] = []
+        self.block: list[str] = []
+        self.propensities: dict[str, float] = {}  # of the block's arms, under a policy that has them
         self._block_size = _SMALLEST_BLOCK
         # The block's arms, and those that have left it since: as places until they are among the view's
         # pending pulls, and as names until they are among the unflushed selections.
@@ -128,7 +125,10 @@ class SegmentChooser:
         columns = columns[::-1]
         self._drawn_places = candidates[columns]
         self._drawn_names = view.names(self._drawn_places)
-        self.block[:] = _picks(self._drawn_names, chances if chances is None else chances[columns])
+        self.block = self._drawn_names.copy()
+        self.propensities = (
+            {} if chances is None else dict(zip(self.block, chances[columns].tolist(), strict=True))
+        )
 
     def choose_each(self, candidates: Ints, is_held_out: bool, k: int) -> list[Pick]:
         """`k` picks for each row of candidates, flat. The holdout chooses uniformly."""
@@ -136,7 +136,7 @@ class SegmentChooser:
         places, chances = choose_each(rules, view.evidence, candidates, self._context.rng, k, view.step)
         np.add.at(view.evidence.pending, places.ravel(), float(view.step))
         self._unflushed.update(names := view.names(places.ravel()))
-        return _picks(names, chances if chances is None else chances.ravel())
+        return list(zip(names, repeat(None) if chances is None else chances.ravel().tolist(), strict=False))
 
     def take_unflushed(self) -> list[Selected]:
         """They count as pending here until the snapshot shows them."""

@@ -80,7 +80,7 @@ class Selector:
                     allowance -= (
                         _work_of(chooser) + len(chooser.block) * min(len(experiment.candidates), 256) // 4
                     )
-                arm, propensity = chooser.block.pop()
+                propensity = chooser.propensities.get(arm := chooser.block.pop())
                 replies.append(Answer(experiment.name, decision_id, arm, segment, None, propensity))
             except RefusalError as error:
                 replies.append(error.failure)

@@ -28,6 +28,8 @@ INTERVAL = 0.1
 # A chooser takes some 0.3 ms to choose anew. When more than this many have news, only rewards make them do so
 # at once. The others go on with what they drew ahead, for up to a second.
 _CHOOSERS_A_REFRESH = 16
+# A flush costs by its cells, not by its selections. After a large one the next waits, up to half a second.
+_CELLS_FLUSHED_A_SECOND, _LONGEST_BETWEEN_FLUSHES = 3000, 0.5
 
 
 class ShardSnapshot:
@@ -60,7 +62,7 @@ class ShardSnapshot:
         self._guests: dict[str, int] = {}  # by experiment, its guest arms and segments
         self._guest_count = 0
         self._crowded: set[str] = set()  # the experiments whose guests are to be dropped
-        self.read_at, self.due = 0.0, 0.0
+        self.read_at = self.due = self._flush_due = 0.0
         self.is_up = False
         self._lock = asyncio.Lock()
 
@@ -109,12 +111,15 @@ class ShardSnapshot:
         self._guests[experiment], self._guest_count = guests, self._guest_count + count
         return True
 
-    async def refresh(self) -> None:
-        """Flushes this process's selections, then reads what is new."""
+    async def refresh(self, is_routine: bool = False) -> None:
+        """Flushes this process's selections, then reads what is new. A routine one may leave the flush."""
         async with self._lock:
             began, flusher = self._clock(), self._flusher
-            if not flusher.waiting and not self.follower.is_rebuilding:
+            is_early = is_routine and time.monotonic() < self._flush_due
+            if not is_early and not flusher.waiting and not self.follower.is_rebuilding:
                 flusher.begin([each for chooser in self._context.busy for each in chooser.take_unflushed()])
+                wait = min(len(flusher.waiting) / _CELLS_FLUSHED_A_SECOND, _LONGEST_BETWEEN_FLUSHES)
+                self._flush_due = time.monotonic() + wait
             try:
                 self._take(await asyncio.to_thread(self._exchange))
             except GapError:  # the next refresh starts again from the stored counts

@@ -50,7 +50,7 @@ class Snapshot:
     async def keep_fresh(self, least_wait: float) -> None:
         async def follow(shard: ShardSnapshot) -> None:
             while True:
-                await shard.refresh()
+                await shard.refresh(is_routine=True)
                 await asyncio.sleep(max(shard.due - time.monotonic(), least_wait))
 
         await asyncio.gather(*map(follow, self.shards))
