@@ -15,7 +15,7 @@ from worker.schema.events import read_mapping
 from worker.schema.store_settings import Reading
 from worker.schema.time import parse_duration, parse_moment
 
-Topic = Literal["impressions", "rewards", "requests", "decisions", "dead-letters"]
+Topic = Literal["impressions", "rewards", "requests", "decisions", "dead-letters", "experiments"]
 Scope = Literal["store", "kafka", "events", "serve"]
 
 
@@ -259,6 +259,7 @@ class Settings:
     requests_topic: str | None = _topic("requests")
     decisions_topic: str | None = _topic("decisions")
     dead_letters_topic: str | None = _topic("dead-letters")
+    experiments_topic: str | None = _topic("experiments")
 
     mapping: Path | None = _setting(
         "events", "TOML file that says where your events keep each field.", parse=_file

@@ -20,6 +20,7 @@ from multiprocessing.process import BaseProcess
 import structlog
 
 from worker import kafka
+from worker.backup.keeper import after_restoring
 from worker.errors import UserError
 from worker.ingest import loop
 from worker.schema.definitions import read_definitions
@@ -65,7 +66,7 @@ def _jobs(settings: Settings, listener: socket.socket) -> dict[str, Job]:
             jobs.setdefault(f"http-{number}", partial(server.run, listener=listener, first=None))
             jobs[f"responder-{number}"] = responder.run
         if "ingest" in settings.roles:
-            jobs[f"ingest-{number}"] = loop.run
+            jobs[f"ingest-{number}"] = partial(after_restoring, loop.run)
     return jobs
 
 

@@ -151,6 +151,13 @@ ALERTS = [
         {f"max by (job, setting) ({_q.series(metrics.SETTINGS_DIFFER)})": "> 0"},
     ),
     Alert(
+        "BanditExperimentsAtRisk",
+        "warning",
+        "10m",
+        "Changes to experiments are not safe in Kafka ({{ $labels.reason }}), and can be lost with Redis.",
+        {f"max by (job, reason) ({_q.series(metrics.AT_RISK)})": "> 0"},
+    ),
+    Alert(
         "BanditRedisNearlyFull",
         "warning",
         "5m",

@@ -120,6 +120,14 @@ groups:
     annotations:
       summary: Ingest replicas differ in {{ $labels.setting }}, so counts depend on which one reads an event.
       runbook_url: docs/runbook.md#banditsettingsdiffer
+  - alert: BanditExperimentsAtRisk
+    expr: (max by (job, reason) (bandit_experiments_at_risk{job=~".+"})) > 0
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: Changes to experiments are not safe in Kafka ({{ $labels.reason }}), and can be lost with Redis.
+      runbook_url: docs/runbook.md#banditexperimentsatrisk
   - alert: BanditRedisNearlyFull
     expr: (sum by (job) (bandit_redis_memory_used_bytes{job=~".+"} and on (job, instance) topk by (job) (1, bandit_snapshot_timestamp_seconds{job=~".+"})) / (sum by (job) (bandit_redis_memory_max_bytes{job=~".+"} and on (job, instance) topk by (job) (1, bandit_snapshot_timestamp_seconds{job=~".+"})) > 0)) > 0.85
     for: 5m

@@ -36,6 +36,7 @@ HEALTHY = {
     "unmatched_rewards_total": steady(0),
     "skipped_offsets_total": steady(0),
     "settings_differ": steady(0),
+    "experiments_at_risk": steady(0),
     "redis_memory_used_bytes": steady(100),
     "redis_memory_max_bytes": steady(1000),
     "selections_total": rising(6000),
@@ -46,6 +47,7 @@ HEALTHY = {
 LABELS = dict.fromkeys(("selections_total", "impressions_total", "reward_sum"), ARM) | {
     "regret_lower": 'experiment="home"',
     "settings_differ": 'setting="mapping"',
+    "experiments_at_risk": 'reason="not_owner"',
 }
 
 
@@ -157,6 +159,13 @@ CASES = {
         "Ingest replicas differ in mapping, so counts depend on which one reads an event.",
         {"settings_differ": steady(1)},
         [{"settings_differ": f"{steady(0, 8)} {steady(1, 5)} {steady(0)}"}],  # a change was rolled out
+    ),
+    "BanditExperimentsAtRisk": Case(
+        15,
+        {"reason": "not_owner"},
+        "Changes to experiments are not safe in Kafka (not_owner), and can be lost with Redis.",
+        {"b:experiments_at_risk": steady(1)},
+        [{"experiments_at_risk": f"{steady(0, 8)} {steady(1, 5)} {steady(0)}"}],  # it was claimed soon
     ),
     "BanditRedisNearlyFull": Case(
         10,

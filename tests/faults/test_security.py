@@ -97,14 +97,17 @@ def ways_in(kafka, files):
     }
 
 
-def grant_documented_rights(site):
+def grant_documented_rights(site, but=None):
     acls = []
     for right, kind, name in re.findall(r"^\| (\w+) \| (topic|group) \| `bandit(.*?)`", MANUAL, re.MULTILINE):
+        if name == but:
+            continue
         pattern = ACLResourcePatternType["PREFIXED" if name.endswith("*") else "LITERAL"]
         resource = ResourcePattern(
             ResourceType[kind.upper()], site.settings.namespace + name.rstrip("*"), pattern
         )
-        acls.append(ACL("User:worker", "*", ACLOperation[right.upper()], ACLPermissionType.ALLOW, resource))
+        operation = ACLOperation[re.sub(r"\B(?=[A-Z])", "_", right).upper()]
+        acls.append(ACL("User:worker", "*", operation, ACLPermissionType.ALLOW, resource))
     assert len(site.admin.create_acls(acls)["succeeded"]) == len(acls)
 
 
@@ -114,6 +117,7 @@ def test_each_way_into_kafka_serves_with_the_documented_rights(make_feed, kafka,
         kafka.address, topics=["impressions", "rewards", "requests", "decisions", "dead-letters"]
     )
     site, secrets = feed.site, [SECRET, (files / "token").read_text().strip()]
+    site.create_topic("experiments", 1, {"cleanup.policy": "compact"})
     grant_documented_rights(site)
     for name, options in ways_in(kafka, files).items():
         worker = site.serve(log_level="debug", **options)
@@ -129,6 +133,27 @@ def test_each_way_into_kafka_serves_with_the_documented_rights(make_feed, kafka,
         assert "Authorization" not in worker.log
     assert len(site.run("dead-letters", "--json", **options).stdout.splitlines()) == 6
     site.run("check", **options)
+
+
+@pytest.mark.slow
+def test_without_rights_on_the_experiments_topic_all_else_works(make_feed, kafka, files):
+    feed = make_feed(
+        kafka.address, topics=["impressions", "rewards", "requests", "decisions", "dead-letters"]
+    )
+    site, options = feed.site, ways_in(kafka, files)["PLAIN"]
+    site.create_topic("experiments", 1, {"cleanup.policy": "compact"})
+    grant_documented_rights(site, but=".experiments")
+    worker = site.serve(**options)
+    feed.send(200)
+    feed.check(worker)
+    assert worker.metrics().total("bandit_experiments_at_risk", reason="refused") == 1
+    assert "could not copy it to Kafka" in site.run("pause", "home", "a", **options).stderr
+    found = site.run("check", check=False, listen=f"{HOST}:{free_port()}", **options).stdout
+    assert re.search("MEND .* READ and WRITE on the topic .*experiments.* can be lost with Redis", found)
+
+    grant_documented_rights(site)
+    eventually(lambda: worker.metrics().total("bandit_experiments_at_risk"), 0)
+    assert b'["home","paused","a"]' in {record.key for record in site.read("experiments")}
 
 
 @pytest.mark.slow

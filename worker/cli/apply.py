@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from worker.cli.copying import copy_to_topic
 from worker.cli.options import with_settings
 from worker.cli.output import printable
 from worker.schema.changes import differences
@@ -14,7 +15,7 @@ from worker.store.store import Store, stored_shards
 @click.command("apply")
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
-@with_settings("store")
+@with_settings("store", "kafka")
 def command(settings: Settings, file: Path, dry_run: bool) -> None:
     """Create or update the [experiments.NAME] tables of a TOML file.
 
@@ -32,3 +33,5 @@ def command(settings: Settings, file: Path, dry_run: bool) -> None:
             click.echo(f"  {printable(line)}")
     if not definitions:
         click.echo(f"{file} has no [experiments.NAME] table; nothing was changed.")
+    elif store and not dry_run:
+        copy_to_topic(store, lambda: [store.define(*each) for each in definitions.items()])

@@ -1,13 +1,14 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any, get_args
+from typing import Any
 
 import click
 from kafka.errors import GroupAuthorizationFailedError, RetriableError
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from worker import kafka
+from worker.backup.topic import ExperimentsTopic
 from worker.cli.options import flag, with_settings
 from worker.errors import UnavailableError, UserError
 from worker.kafka import session_timeouts
@@ -20,7 +21,7 @@ from worker.store.connection import address, connect, memory, reaching, why_unwr
 from worker.store.replicas import Replicas
 from worker.store.rights import missing_commands
 from worker.store.shard import Shard
-from worker.store.store import stored_shards
+from worker.store.store import stored_meta, stored_shards
 from worker.telemetry import logs
 
 Findings = Iterator[tuple[str, str]]  # "ok", "note" or "MEND", and what was found
@@ -31,6 +32,7 @@ _NEEDS: dict[Topic, tuple[str, str]] = {
     "requests": ("select", "READ"),
     "decisions": ("select", "WRITE"),
 }
+_AT_RISK = ". Until then, definitions, pauses, cuts and purges can be lost with Redis"
 
 
 def _settings(settings: Settings) -> Findings:
@@ -97,10 +99,10 @@ def _replicas(settings: Settings, first_shard: Shard) -> Findings:
 def _kafka(settings: Settings) -> Findings:
     with closing(kafka.Topics(settings)) as topics:
         yield "ok", f"Kafka at {settings.kafka} answers"
-        for role in get_args(Topic):
-            (user, right), name = _NEEDS[role], settings.topic(role)
+        for role, (user, right) in _NEEDS.items():
             if user in settings.roles:
-                yield _topic(settings, topics, role, name, right)
+                yield _topic(settings, topics, role, right)
+        yield from _experiments_topic(settings, topics)
         # Ingest's own group ends in the store's id, so it needs the right to any name with this prefix.
         groups = {"ingest": settings.group or f"{settings.namespace}.check", "select": settings.namespace}
         for user in sorted(settings.roles):
@@ -140,7 +142,8 @@ def _unwritable(configs: dict[str, str], partitions: list[Any], role: Topic) -> 
     return None
 
 
-def _topic(settings: Settings, topics: kafka.Topics, role: Topic, name: str, right: str) -> tuple[str, str]:
+def _topic(settings: Settings, topics: kafka.Topics, role: Topic, *rights: str) -> tuple[str, str]:
+    name, needed = settings.topic(role), " and ".join(rights)
     (found,) = topics.admin.describe_topics([name])
     if found["error_code"] == 3:  # UNKNOWN_TOPIC_OR_PARTITION
         if name != settings.default_topic(role):
@@ -149,19 +152,48 @@ def _topic(settings: Settings, topics: kafka.Topics, role: Topic, name: str, rig
             advice = "create it, or correct --partitions or --replication-factor"
             return "MEND", f"the worker cannot create the topic {name} ({refusal}): {advice}"
         return "note", f"the topic {name} does not exist yet; `serve` will create it"
-    if found["error_code"] or right not in (found.get("authorized_operations") or [right]):
-        return "MEND", f"the Kafka user needs {right} on the topic {name}"
+    if found["error_code"] or set(rights) - set(found.get("authorized_operations") or rights):
+        return "MEND", f"the Kafka user needs {needed} on the topic {name}"
     if leaderless := [each["partition_index"] for each in found["partitions"] if each["leader_id"] < 0]:
         return (
             "MEND",
             f"the topic {name} has no leader for its partitions {sorted(leaderless)}: bring a broker back",
         )
-    if right == "WRITE" and (refusal := _unwritable(topics.configs(name), found["partitions"], role)):
+    if "WRITE" in rights and (refusal := _unwritable(topics.configs(name), found["partitions"], role)):
         return "MEND", f"the worker cannot write the topic {name}: {refusal}"
     return (
         "ok",
-        f"the topic {name} has {len(found['partitions'])} partitions, and the worker may {right.lower()} it",
+        f"the topic {name} has {len(found['partitions'])} partitions, and the worker may {needed.lower()} it",
     )
+
+
+def _experiments_topic(settings: Settings, topics: kafka.Topics) -> Findings:
+    name = settings.topic("experiments")
+    verdict, text = _topic(settings, topics, "experiments", "READ", "WRITE")
+    yield verdict, f"{text}{_AT_RISK * (verdict == 'MEND')}"
+    if verdict != "ok":
+        return
+    if not (policy := topics.configs(name).get("cleanup.policy")):
+        yield (
+            "MEND",
+            f"the Kafka user needs DESCRIBE_CONFIGS on the topic {name}, to see that it is compacted",
+        )
+    elif policy != "compact":
+        yield "MEND", f"the topic {name} has the cleanup.policy {policy}: set it to compact{_AT_RISK}"
+    try:
+        store_id = stored_meta(connect(settings), settings).get("id")
+    except (UnavailableError, UserError):  # the check of Redis has told of it
+        return
+    with closing(ExperimentsTopic(settings)) as topic:
+        topic.read()
+    if (owner := topic.contents.owner) and not store_id:
+        yield (
+            "note",
+            f"a new store will take its experiments from the topic {name}, and write it after `claim`",
+        )
+    elif owner and owner.store != store_id:
+        advice = "run `bandit-worker claim`, or give a staging copy an --experiments-topic of its own"
+        yield "MEND", f"the topic {name} belongs to another store: {advice}{_AT_RISK}"
 
 
 @click.command("check")

@@ -2,6 +2,7 @@ import time
 
 import click
 
+from worker.cli.copying import copy_to_topic
 from worker.cli.options import with_settings
 from worker.cli.output import moment, no_experiment, print_table, printable
 from worker.schema.time import parse_moment
@@ -19,7 +20,7 @@ from worker.store.store import Store
     "--to", "end", required=True, type=parse_moment, metavar="TIME", help="The first moment to keep."
 )
 @click.option("--yes", is_flag=True, help="Make the cut. Without this, only show what it would remove.")
-@with_settings("store")
+@with_settings("store", "kafka")
 def command(settings: Settings, experiment: str, start: float, end: float, yes: bool) -> None:
     """Take the impressions of a time range, and their rewards, out of an experiment's statistics for good."""
     store = Store(settings, create=False)
@@ -38,3 +39,5 @@ def command(settings: Settings, experiment: str, start: float, end: float, yes: 
     click.echo(
         "These are cut." if yes else "Nothing was changed. Add --yes to cut these; it cannot be undone."
     )
+    if yes:
+        copy_to_topic(store)

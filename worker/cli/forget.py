@@ -2,6 +2,7 @@ from typing import Literal
 
 import click
 
+from worker.cli.copying import copy_to_topic
 from worker.cli.options import with_settings
 from worker.cli.output import no_experiment, print_table, printable
 from worker.cli.stats import read_snapshot
@@ -20,7 +21,7 @@ _EFFECTS = {
 @click.option("--arm", metavar="GLOB", help="The undeclared arms to forget, such as 'user-*'.")
 @click.option("--segment", metavar="GLOB", help="The segments to forget.")
 @click.option("--yes", is_flag=True, help="Forget them. Without this, only show what would go.")
-@with_settings("store")
+@with_settings("store", "kafka")
 def command(settings: Settings, experiment: str, arm: str | None, segment: str | None, yes: bool) -> None:
     """Free arms or segments of an experiment from the caps, for good."""
     if bool(arm) == bool(segment):
@@ -60,3 +61,5 @@ def command(settings: Settings, experiment: str, arm: str | None, segment: str |
         if yes
         else "Nothing was changed. Add --yes to forget these; it cannot be undone."
     )
+    if yes:
+        copy_to_topic(snapshot.store)

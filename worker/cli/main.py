@@ -19,6 +19,7 @@ COMMANDS = {
     "resume": "Choose a paused arm again.",
     "cut": "Take a time range out of an experiment's statistics.",
     "forget": "Free junk arms or segments from the caps.",
+    "claim": "Let this store write the experiments topic.",
     "check": "Try the settings and say what to mend.",
     "peek": "Show how the newest records would be read; writes nothing.",
     "dead-letters": "List refused events by reason, or retry them.",

@@ -1,5 +1,8 @@
+from functools import partial
+
 import click
 
+from worker.cli.copying import copy_to_topic
 from worker.cli.options import with_settings
 from worker.cli.output import no_experiment, printable
 from worker.errors import UserError
@@ -12,7 +15,7 @@ def make_command(name: str, help: str) -> click.Command:
     @click.command(name, help=help)
     @click.argument("experiment")
     @click.argument("arm")
-    @with_settings("store")
+    @with_settings("store", "kafka")
     def run(settings: Settings, experiment: str, arm: str) -> None:
         store = Store(settings, create=False)
         is_known = store.knows_arm(experiment, arm)
@@ -21,12 +24,14 @@ def make_command(name: str, help: str) -> click.Command:
         if not is_known and name == "resume":
             raise UserError(f"the experiment {experiment!r} has no arm {arm!r}")
         try:
-            store.set_paused(experiment, checked_name(arm, "arm"), name == "pause")
+            change = partial(store.set_paused, experiment, checked_name(arm, "arm"), name == "pause")
+            change()
         except LimitError as error:
             raise UserError(str(error)) from None
         click.echo(printable(f"{experiment}: {arm} is {name}d"))
         if not is_known:
             click.echo("That arm is not declared and has not been seen yet. If it is misspelt, resume it.")
+        copy_to_topic(store, change)
 
     return run
 

@@ -22,6 +22,13 @@ log = structlog.get_logger()
 _REPLICAS = 3
 # The largest record to ask for on the decisions topic. Managed clusters cap it; None leaves it to them.
 _ANSWER_BYTES = (RECORD_BYTES, 8 << 20, 2 << 20, None)
+_COMPACT = {"cleanup.policy": "compact"}
+# The settings to create a topic with. The first that the cluster accepts are used.
+_CONFIGS: dict[Topic, list[dict[str, str]]] = {
+    "decisions": [{"max.message.bytes": str(size)} if size else {} for size in _ANSWER_BYTES],
+    # If a slow writer puts an outdated fact after a later one, there is a day in which to notice.
+    "experiments": [_COMPACT | {"min.compaction.lag.ms": "86400000"}, _COMPACT],
+}
 
 
 def address_of(partition: Partition) -> Any:
@@ -73,12 +80,10 @@ class Topics:
         factor = self._settings.replication_factor
         if not factor and len(self.admin.describe_cluster()["brokers"]) >= _REPLICAS:
             factor = _REPLICAS
-        spec = {"num_partitions": self._settings.partitions, "replication_factor": factor or -1}
-        for size in _ANSWER_BYTES if role == "decisions" else [None]:
-            topic = {
-                self._settings.topic(role): spec
-                | {"configs": {"max.message.bytes": str(size)} if size else {}}
-            }
+        partitions = 1 if role == "experiments" else self._settings.partitions
+        spec = {"num_partitions": partitions, "replication_factor": factor or -1}
+        for configs in _CONFIGS.get(role, [{}]):
+            topic = {self._settings.topic(role): spec | {"configs": configs}}
             try:
                 (result,) = self.admin.create_topics(topic, validate_only=dry_run, raise_errors=False)[
                     "topics"

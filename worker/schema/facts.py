@@ -55,6 +55,9 @@ def merge(mine: Facts, theirs: Facts) -> Facts:
     merged = mine | {
         subject: fact for subject, fact in theirs.items() if subject not in mine or fact > mine[subject]
     }
+    # A purge's fact is revised when its topic gets an id. That must not undo a later purge.
+    if purge_of(mine) != purge_of(theirs):
+        merged[PURGE] = max(mine, theirs, key=purge_of)[PURGE]
     purged_at = purge_of(merged)
     return {subject: fact for subject, fact in merged.items() if fact.revision >= purged_at}
 

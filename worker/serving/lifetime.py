@@ -14,6 +14,7 @@ from worker.serving.shard_snapshot import INTERVAL
 from worker.serving.snapshot import Snapshot
 from worker.settings import Settings
 from worker.store.startup import wait_for_store
+from worker.store.store import Store
 from worker.telemetry.board import Slot
 
 _SLOW_INTERVAL = 0.5
@@ -30,12 +31,16 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
 
 
 async def first_snapshot(
-    settings: Settings, slot: Slot, stop: threading.Event, definitions: dict[str, Definition] | None = None
+    settings: Settings,
+    slot: Slot,
+    stop: threading.Event,
+    definitions: dict[str, Definition] | None = None,
+    restore: Callable[[Store], None] | None = None,
 ) -> Snapshot | None:
     """None if told to stop first."""
     # A thread for each shard, should they all hang, and some for reports and changes.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(256))
-    if not (store := await asyncio.to_thread(wait_for_store, settings, slot, stop, definitions)):
+    if not (store := await asyncio.to_thread(wait_for_store, settings, slot, stop, definitions, restore)):
         return None
     snapshot = Snapshot(store)
     while not stop.is_set():

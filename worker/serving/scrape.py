@@ -18,7 +18,7 @@ from worker.serving.experiment import Experiment
 from worker.serving.report import Figures
 from worker.serving.snapshot import Snapshot
 from worker.telemetry import catalogue
-from worker.telemetry.board import DOORS, LATENCY_BOUNDS, Board
+from worker.telemetry.board import DOORS, LATENCY_BOUNDS, RISKS, Board
 
 
 class _Families(Collector):
@@ -85,6 +85,7 @@ class Scraper:
         yield catalogue.SETTINGS_DIFFER.family(
             ((name,), min(board.total(f"differs:{name}"), 1.0)) for name in Reading.__struct_fields__
         )
+        yield catalogue.AT_RISK.family(((risk,), board.total(f"at_risk:{risk}")) for risk in RISKS)
         lags = {(settings.topic(role),): board.total(f"lag:{role}") for role in ("impressions", "rewards")}
         yield catalogue.LAG.family(lags.items())
         values = {

@@ -10,6 +10,7 @@ from typing import Any
 import structlog
 import uvicorn
 
+from worker.backup.keeper import Keeper
 from worker.schema.definitions import Definition
 from worker.serving import monitor
 from worker.serving.api import Api
@@ -48,7 +49,10 @@ def run(
     listener: socket.socket,
     first: dict[str, Definition] | None,
 ) -> None:
-    """`first` is given to one process only, which applies those definitions and watches the lag."""
+    """`first` is given to one process only, which applies those definitions, keeps the experiments topic
+    and watches the lag.
+    """
+    keeper = None if first is None else Keeper(slot, stop, first)
 
     def is_ready() -> bool:
         if "select" in settings.roles:
@@ -63,7 +67,7 @@ def run(
         server = _Server(uvicorn.Config(app, http=protocol, **UVICORN))
         expiring = asyncio.create_task(connections.expire_forever())
         listening = asyncio.create_task(server.serve([listener]))
-        snapshot = await first_snapshot(settings, slot, stop, first)
+        snapshot = await first_snapshot(settings, slot, stop, first, keeper.start if keeper else None)
         if snapshot:
             api.load(snapshot)
             app.load(Selector(snapshot))
@@ -85,5 +89,7 @@ def run(
         expiring.cancel()
         if snapshot:
             await snapshot.freshen()  # flushes the last selections
+        if keeper:
+            keeper.close()
 
     run_loop(serve())

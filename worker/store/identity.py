@@ -8,7 +8,8 @@ from worker.store.keys import FORMAT
 from worker.store.session import Command, Session, hset_all, new_token
 
 Identity = dict[str, str]
-_FIELDS = ("format", "id", "shards", "spread", "start", "imported")
+# `imported` tells one import from another, and `replaces` has the ids of the stores that imports replaced.
+_FIELDS = ("format", "id", "shards", "spread", "start", "imported", "replaces")
 
 
 def new_identity(shards: int, is_spread: bool) -> Identity:
@@ -39,7 +40,12 @@ def adopted(mine: Identity, meta: dict[str, str]) -> Identity:
 
 def is_replaced(mine: Identity, meta: dict[str, str]) -> bool:
     """An import puts another store in this one's place: nothing of the old one is to be put back."""
-    return "imported" in meta and meta["id"] != mine.get("id")
+    return "imported" in meta and meta["imported"] != mine.get("imported")
+
+
+def as_imported(new: Identity, replaced_meta: dict[str, str]) -> Identity:
+    replaces = f"{replaced_meta.get('id', '')} {replaced_meta.get('replaces', '')}".strip()
+    return new | {"imported": new["id"], "replaces": replaces or new["id"]}
 
 
 def begin_journal(session: Session, at_least: int = 0) -> list[Command]:

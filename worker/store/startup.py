@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -20,22 +21,30 @@ log = structlog.get_logger()
 
 
 def wait_for_store(
-    settings: Settings, slot: Slot, stop: threading.Event, definitions: dict[str, Definition] | None = None
+    settings: Settings,
+    slot: Slot,
+    stop: threading.Event,
+    definitions: dict[str, Definition] | None = None,
+    restore: Callable[[Store], None] | None = None,
 ) -> Store | None:
     """Opens the store once Redis is there, and once the one process with `definitions` has applied them.
 
-    None if told to stop first.
+    That process first has `restore` give the store what it has lost. None if told to stop first.
     """
+    store = None
     while not stop.is_set():
         slot.beat()
         try:
-            if slot.board.total("applied"):
-                return Store(settings)
-            if definitions is not None:
-                store = Store(settings)
-                _apply_file(store, definitions)
-                _apply_settings(store, settings)
-                slot["applied"] = True
+            if not store and (definitions is not None or slot.board.total("applied")):
+                opened = Store(settings)
+                if restore:
+                    restore(opened)
+                store = opened
+            if store:
+                if definitions is not None and not slot["applied"]:
+                    apply_file(store, definitions)
+                    _apply_settings(store, settings)
+                    slot["applied"] = True
                 return store
             stop.wait(0.02)
         except UnavailableError as error:
@@ -58,7 +67,7 @@ def _apply_settings(store: Store, settings: Settings) -> None:
         log.warning("Changed the store's settings", settings=changes)
 
 
-def _apply_file(store: Store, definitions: dict[str, Definition]) -> None:
+def apply_file(store: Store, definitions: dict[str, Definition]) -> None:
     changes: dict[str, list[str]] = {}
 
     def change(name: str, old: Record) -> Record:

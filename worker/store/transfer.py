@@ -15,12 +15,12 @@ from worker.settings import Settings
 from worker.store import history, recount
 from worker.store.catalog import Catalog
 from worker.store.connection import connect
-from worker.store.identity import begin_journal, refuse_other_format
+from worker.store.identity import as_imported, begin_journal, refuse_other_format
 from worker.store.keys import FORMAT
 from worker.store.names import decode_page
 from worker.store.session import Command, Session, StaleError, hset_all
 from worker.store.shard import Shard
-from worker.store.store import Store, layout, shards_of
+from worker.store.store import Store, layout, shards_of, stored_meta
 
 _MAGIC = b"bandit-worker export\n"
 _LEASE_SECONDS = 15  # how long an export that has died goes on holding ingest
@@ -131,7 +131,7 @@ def import_store(settings: Settings, path: Path, replace: bool) -> None:
     refuse_other_format(header.format)
     *_, end = (frame for frame in frames if not isinstance(frame, _Page))  # the whole file is sound
     client = connect(settings)
-    identity = layout(client, settings, header.shards) | {"imported": "1"}
+    identity = as_imported(layout(client, settings, header.shards), stored_meta(client, settings))
     if (wanted := int(identity["shards"])) != header.shards:
         raise UserError(
             f"the export has --shards {header.shards} and this store {wanted}; they must be the same"

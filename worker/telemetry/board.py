@@ -14,12 +14,21 @@ from worker.schema.store_settings import Reading
 
 LATENCY_BOUNDS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0)
 DOORS = ("http", "topic")
+# Why what operators say may not be safe in the experiments topic.
+RISKS = {
+    "unreachable": "the experiments topic, or Redis, cannot be reached",
+    "refused": "the Kafka user may not read and write the experiments topic",
+    "missing": "the experiments topic does not exist",
+    "not_owner": "the experiments topic is not this store's; unless this is a staging copy, run `claim`",
+    "not_compacted": "the experiments topic is not compacted, so Kafka deletes its records as they age",
+}
 _COLUMNS = {
     name: column
     for column, name in enumerate(
         [
             "beat",
             "applied",
+            "restored",
             "changes",
             "joined",
             "serving",
@@ -34,6 +43,7 @@ _COLUMNS = {
             "redis_used",
             "redis_max",
             *(f"differs:{setting}" for setting in Reading.__struct_fields__),
+            *(f"at_risk:{risk}" for risk in RISKS),
             *(f"refused:{code}" for code in STATUSES),
             *(
                 f"latency:{door}:{part}"

@@ -137,6 +137,12 @@ REFUSED = _metric("replica", "requests_refused_total", "Requests that got an err
 SETTINGS_DIFFER = _metric(
     "replica", "settings_differ", "1 if the running ingest replicas differ in this setting.", "setting"
 )
+AT_RISK = _metric(
+    "replica",
+    "experiments_at_risk",
+    "1 if changes to experiments are not safe in Kafka, for this reason.",
+    "reason",
+)
 # By the column of the board.
 PROCESSES = {
     "kafka_up": _metric("replica", "kafka_up", "1 if Kafka answered the last look."),
