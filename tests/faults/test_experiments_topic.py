@@ -193,7 +193,7 @@ def test_the_latest_fact_is_written_again_after_an_outdated_one_and_rubbish_is_p
 
 @slow
 def test_a_definition_larger_than_a_record_comes_back_and_leaves_no_parts_behind(site, redis, tmp_path):
-    arms = [f"{n:é>150}" for n in range(10_000)]
+    arms = [f"{n:é>120}" for n in range(10_000)]
     (path := tmp_path / "large.toml").write_text(f"[experiments.home]\narms = {json.dumps(arms)}")
     assert not site.run("apply", path).stderr
     lose_all(redis)

@@ -15,7 +15,6 @@ from worker.backup.standing import Standing, first_standing, save_standing, stor
 from worker.backup.topic import ExperimentsTopic
 from worker.schema import facts as said
 from worker.schema.facts import STORE, Fact, Facts
-from worker.schema.store_settings import in_force
 from worker.store.catalog import Catalog
 from worker.store.session import StaleError
 from worker.store.store import Store
@@ -124,12 +123,12 @@ class Exchange:
         news: dict[Catalog, dict[str, Facts]] = {}
         for name in contents.changed:
             facts = contents.facts(name, owner)
-            if (start := facts.pop(START, None)) and "start" not in self._identity and _is_time(start):
+            if (start := facts.pop(START, None)) and "start" not in self._identity:
                 with self._unreplaced(self._store.catalogs[0]) as catalog:
                     catalog.start_time(float(start.value))
             for catalog in self._catalogs_of(name):
-                if lacking := self._lacking(name, facts, catalog.facts.get(name, {})):
-                    news.setdefault(catalog, {})[name] = lacking
+                if said.merge(mine := catalog.facts.get(name, {}), facts) != mine:
+                    news.setdefault(catalog, {})[name] = facts
         for catalog, some in news.items():
             catalog.sync()  # most news from the topic is in Redis already
             with self._unreplaced(catalog):
@@ -141,21 +140,6 @@ class Exchange:
                 log.warning("Took what Redis lacked from the experiments topic", facts=count)
         self._unchecked |= contents.changed
         contents.changed.clear()
-
-    def _lacking(self, name: str, theirs: Facts, mine: Facts) -> Facts:
-        """Of their facts, those that are later and that this release can use."""
-        lacking: Facts = {}
-        for subject, fact in theirs.items() - mine.items():
-            try:
-                if name == STORE:
-                    in_force(said.settings_of({subject: fact}), self._store.settings.store_defaults())
-                else:
-                    said.record_of({subject: fact})
-                    said.purge_of({subject: fact})
-                lacking[subject] = fact
-            except (ValueError, TypeError, KeyError) as error:
-                log.warning("Passing over a fact that cannot be read", experiment=name, cause=repr(error))
-        return dict(said.merge(mine, lacking).items() - mine.items())
 
     def _write_differences(self, topic: ExperimentsTopic, owner: Claim) -> bool:
         """False if there were none."""
@@ -209,7 +193,3 @@ class Exchange:
         if not self._is_passing:
             save_standing(self._store, standing)
         self._standing = standing
-
-
-def _is_time(fact: Fact) -> bool:
-    return fact.value.replace(b".", b"", 1).lstrip(b"-").isdigit()

@@ -30,6 +30,7 @@ class Keeper:
         self._slot, self._stop, self._definitions = slot, stop, definitions
         self._may_select, self._is_closing = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
+        self._has_read = False
 
     def start(self, store: Store) -> None:
         """Returns once the store has got back what it lacked, or there is no use in waiting for that."""
@@ -72,10 +73,11 @@ class Keeper:
     def _follow(self, topic: ExperimentsTopic) -> None:
         exchange, config_due, may_lose = self._exchange, 0.0, False
         while True:
-            is_late = exchange.is_unread and self._may_select.is_set()
+            is_late = not self._has_read and exchange.is_unread and self._may_select.is_set()
             exchange.restore(topic)
             if is_late:
                 self._apply_file_again()
+            self._has_read = True
             self._release()
             may_write = exchange.copy(topic)
             if time.monotonic() > config_due or may_lose:

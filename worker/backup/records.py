@@ -16,7 +16,9 @@ import msgspec
 import structlog
 from xxhash import xxh3_128_hexdigest
 
-from worker.schema.facts import STORE, Fact, Facts, Subject, parse_key
+from worker.schema.facts import STORE, Fact, Facts, Subject, parse_key, purge_of, record_of, settings_of
+from worker.schema.store_settings import in_force
+from worker.settings import Settings
 
 log = structlog.get_logger()
 START = Subject("start")
@@ -62,6 +64,17 @@ def is_part(subject: Subject) -> bool:
     return subject.kind == _PART
 
 
+def _check(experiment: str, subject: Subject, fact: Fact) -> None:
+    """Raises for a fact that no process could use. In Redis, it would stop them all."""
+    if subject == START:
+        float(fact.value)
+    elif experiment == STORE:
+        in_force(settings_of({subject: fact}), Settings().store_defaults())
+    else:
+        record_of({subject: fact})
+        purge_of({subject: fact})
+
+
 class Contents:
     """Compaction keeps the last record of a key, which a slow writer may have made an outdated one.
 
@@ -103,8 +116,8 @@ class Contents:
                         self._add_entry(experiment, *waiting)
                 else:
                     self._add_entry(experiment, subject, msgspec.json.decode(value, type=_Entry))
-        except ValueError as error:
-            log.warning("Passing over a record of the experiments topic that is no fact", cause=str(error))
+        except (ValueError, TypeError, KeyError) as error:
+            log.warning("Passing over a record of the experiments topic that is no fact", cause=repr(error))
 
     def _add_entry(self, experiment: str, subject: Subject, entry: _Entry) -> None:
         if (experiment, subject.kind) == (STORE, _CLAIM):
@@ -116,5 +129,6 @@ class Contents:
             self._partial[experiment][subject] = entry
             return
         fact = Fact(entry.revision, b"".join(parts) or bytes(entry.value))
+        _check(experiment, subject, fact)
         facts = self._latest[experiment].setdefault(entry.store, {})
         facts[subject] = max(fact, facts.get(subject, fact))
