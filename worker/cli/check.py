@@ -18,6 +18,7 @@ from worker.schema.store_settings import disagreements
 from worker.serving.access import Access
 from worker.settings import Settings, Topic
 from worker.store.connection import address, connect, memory, reaching, why_unwritable
+from worker.store.migration import steps as migration
 from worker.store.replicas import Replicas
 from worker.store.rights import missing_commands
 from worker.store.shard import Shard
@@ -48,7 +49,8 @@ def _settings(settings: Settings) -> Findings:
 
 def _redis(settings: Settings) -> Findings:
     client = connect(settings)
-    shards = stored_shards(client, settings)
+    unconverted = migration.unconverted_shards(client, settings)
+    shards = unconverted[0].of if unconverted else stored_shards(client, settings)
     yield "ok", f"Redis at {address(settings)} answers"
     yield from _room(settings, client)
     yield (
@@ -57,6 +59,7 @@ def _redis(settings: Settings) -> Findings:
         if shards
         else "there is no store yet; `serve` will make one",
     )
+    yield from migration.findings(client, settings, unconverted)
     if missing := missing_commands(client, settings):
         yield "MEND", f"the Redis user needs these commands on ~{settings.namespace}:* : {', '.join(missing)}"
     else:

@@ -21,6 +21,7 @@ from worker.serving.protocol import HttpProtocol
 from worker.serving.selector import Selector
 from worker.settings import Settings
 from worker.store import upkeep
+from worker.store.migration.steps import see_through
 from worker.telemetry.board import Slot
 
 log = structlog.get_logger()
@@ -75,6 +76,7 @@ def run(
             if first is not None:
                 log.info("Serving", url=f"http://{settings.listen}")
                 threading.Thread(target=monitor.watch, args=(snapshot.store, slot, stop), daemon=True).start()
+                threading.Thread(target=see_through, args=(snapshot.store, stop), daemon=True).start()
                 threading.Thread(
                     target=upkeep.stand_in, args=(snapshot.store.catalogs, stop), daemon=True
                 ).start()

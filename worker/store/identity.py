@@ -3,13 +3,16 @@
 import time
 
 from worker.errors import UnavailableError, UserError
+from worker.settings import Settings
 from worker.store import journal
 from worker.store.keys import FORMAT
+from worker.store.migration import format1
 from worker.store.session import Command, Session, hset_all, new_token
 
 Identity = dict[str, str]
 # `imported` tells one import from another, and `replaces` has the ids of the stores that imports replaced.
-_FIELDS = ("format", "id", "shards", "spread", "start", "imported", "replaces")
+# `beside` is the id of the store of format 1 that this one was made from, for as long as both stand.
+_FIELDS = ("format", "id", "shards", "spread", "start", "imported", "replaces", "beside")
 
 
 def new_identity(shards: int, is_spread: bool) -> Identity:
@@ -21,6 +24,19 @@ def refuse_other_format(found: str) -> None:
         raise UserError(
             f"the store has format version {found}, and this release knows only {FORMAT}: "
             "upgrade bandit-worker. Nothing was changed."
+        )
+
+
+def refuse_other_shards(settings: Settings, stored: int) -> None:
+    if settings.shards not in (None, stored):
+        raise UserError(f"--shards is {settings.shards}, but the store was made with {stored}")
+
+
+def refuse_unconverted(session: Session) -> None:
+    if format1.needs_conversion(session):
+        raise UnavailableError(
+            "the store has format version 1, and has not been upgraded yet: "
+            "`bandit-worker serve` does that as it starts. Nothing was changed."
         )
 
 
@@ -62,8 +78,14 @@ def complete(session: Session, identity: Identity, meta: dict[str, str]) -> None
     """Gives the shard the fields that it lacks, unless another process gets in first."""
     missing = {field: value for field, value in identity.items() if field not in meta}
     writes = hset_all(session.keys["meta"], missing)
+    conditions = [(session.keys["meta"], field, "") for field in missing]
     if "id" in missing:
+        marked = (session.call("HGET", session.keys.marker, "format") or b"").decode()
+        refuse_unconverted(session)
+        conditions.append((session.keys.marker, "format", marked))
         writes += begin_journal(session)
-        if not session.call("HGET", session.keys.marker, "format"):
+        if not marked and identity.get("beside"):  # old replicas would exit on any other format
+            writes += format1.empty_shard(session.keys, identity["beside"], identity["shards"])
+        elif not marked:
             writes.append(("HSET", session.keys.marker, "format", FORMAT))
-    session.write_if([(session.keys["meta"], field, "") for field in missing], writes, even_if_full=True)
+    session.write_if(conditions, writes, even_if_full=True)

@@ -7,8 +7,9 @@ import msgspec
 from worker.settings import Settings
 from worker.store.shard import Shard
 
+Commands = dict[str, tuple[str | None, ...]]
 # With arguments of the right number and kind, since Redis checks a whole command. None stands for a key.
-COMMANDS: dict[str, tuple[str | None, ...]] = {
+COMMANDS: Commands = {
     "EVAL": ("", "0"),
     **dict.fromkeys(("INFO", "TIME", "MULTI", "EXEC", "UNWATCH"), ()),
     **dict.fromkeys(("WATCH", "UNLINK", "HGETALL", "HLEN"), (None,)),
@@ -25,8 +26,8 @@ end
 return missing"""
 
 
-def missing_commands(client: Any, settings: Settings) -> list[str]:
+def missing_commands(client: Any, settings: Settings, needed: Commands = COMMANDS) -> list[str]:
     shard = Shard(client, settings, 0, 1)
     key = shard.keys["meta"]
-    commands = [[name, *(key if each is None else each for each in rest)] for name, rest in COMMANDS.items()]
+    commands = [[name, *(key if each is None else each for each in rest)] for name, rest in needed.items()]
     return [name.decode() for name in shard.call("EVAL", _MISSING, 1, key, msgspec.json.encode(commands))]

@@ -14,6 +14,7 @@ from worker.schema.changes import differences, reapplied
 from worker.schema.definitions import UNDECLARED, Definition, Record
 from worker.schema.store_settings import former_window, revise
 from worker.settings import Settings
+from worker.store.migration.steps import open_upgraded
 from worker.store.store import Store
 from worker.telemetry.board import Slot
 
@@ -36,7 +37,7 @@ def wait_for_store(
         slot.beat()
         try:
             if not store and (definitions is not None or slot.board.total("applied")):
-                opened = Store(settings)
+                opened = Store(settings) if definitions is None else open_upgraded(settings, slot.beat, stop)
                 if restore:
                     restore(opened)
                 store = opened

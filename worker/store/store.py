@@ -1,7 +1,7 @@
 """Opening the store, and what an operator may change in it."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
@@ -15,8 +15,15 @@ from worker.settings import Settings
 from worker.store import recount
 from worker.store.catalog import Catalog
 from worker.store.connection import address, connect, reaching, refuse_eviction
-from worker.store.identity import Identity, new_identity, refuse_other_format
+from worker.store.identity import (
+    Identity,
+    new_identity,
+    refuse_other_format,
+    refuse_other_shards,
+    refuse_unconverted,
+)
 from worker.store.keys import shard_of
+from worker.store.migration import bridge, format1
 from worker.store.replicas import Replicas
 from worker.store.shard import Shard
 
@@ -28,12 +35,14 @@ def stored_meta(client: Any, settings: Settings) -> dict[str, str]:
     with reaching(settings):
         refuse_eviction(client)
     shard = Shard(client, settings, 0, 1)
-    if found := shard.call("HGET", shard.keys.marker, "format"):
-        refuse_other_format(found.decode())
+    with shard.session() as session:
+        if (found := format1.read_marker(session).get("format")) == format1.FORMAT:
+            refuse_unconverted(session)
+        elif found:
+            refuse_other_format(found)
     if "shards" not in (meta := shard.read("meta")):
         return {}
-    if settings.shards not in (None, int(meta["shards"])):
-        raise UserError(f"--shards is {settings.shards}, but the store was made with {meta['shards']}")
+    refuse_other_shards(settings, int(meta["shards"]))
     return meta
 
 
@@ -95,7 +104,23 @@ class Store:
 
     def edit(self, experiment: str, change: Callable[[Record], Record], is_default: bool = False) -> Record:
         """`change` is called again if another process changes the record meanwhile."""
-        return self.catalog_of(experiment).edit(experiment, change, is_default)
+        with self._editing(experiment) as catalog:
+            return catalog.edit(experiment, change, is_default)
+
+    @contextmanager
+    def _editing(self, experiment: str) -> Iterator[Catalog]:
+        """During an upgrade, a change starts from what old replicas were told, and reaches them at once."""
+        catalog = self.catalog_of(experiment)
+
+        def carry() -> None:
+            if catalog.identity.get("beside"):
+                with catalog.shard.session() as session:
+                    bridge.carry(catalog, session, experiment)
+
+        carry()
+        yield catalog
+        with suppress(UnavailableError):  # the change is made, and `serve` carries it later
+            carry()
 
     def define(self, experiment: str, definition: Definition | None) -> Record:
         """Pauses, cuts and counts stay."""
@@ -107,8 +132,8 @@ class Store:
         def purged(old: Record, revision: int, cutoffs: Cutoffs) -> Record:
             return Record(applied=old.applied, purge=revision, purged_before=cutoffs)
 
-        catalog = self.catalog_of(experiment)
-        record = catalog.remove(experiment, purged)
+        with self._editing(experiment) as catalog:
+            record = catalog.remove(experiment, purged)
         # The purge is in force. Ingest would free its blocks too, but ingest waits while Redis is full.
         with suppress(UnavailableError):
             recount.step(catalog, experiment)

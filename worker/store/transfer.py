@@ -4,8 +4,9 @@ import gzip
 import time
 import zlib
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -17,6 +18,8 @@ from worker.store.catalog import Catalog
 from worker.store.connection import connect
 from worker.store.identity import as_imported, begin_journal, refuse_other_format
 from worker.store.keys import FORMAT
+from worker.store.lease import leased
+from worker.store.migration import convert, format1
 from worker.store.names import decode_page
 from worker.store.session import Command, Session, StaleError, hset_all
 from worker.store.shard import Shard
@@ -28,6 +31,7 @@ _LEASE_SECONDS = 15  # how long an export that has died goes on holding ingest
 # into them first, and the other keys belong to running processes.
 _HASHES = ("counters", "offsets", "refused", "joins", "migrated", "counts", "facts", "periods", "names")
 _TRANSIENT = ("journal", "facts-log", "names-log", "flushes")
+OWN_KINDS = (*_HASHES, *_TRANSIENT)
 
 
 class _Header(msgspec.Struct, tag=True):
@@ -128,7 +132,8 @@ def import_store(settings: Settings, path: Path, replace: bool) -> None:
     """Running workers go on selecting from their last snapshot, and then take up the imported store."""
     frames = _read(path)
     header = next(frames)
-    refuse_other_format(header.format)
+    if header.format != format1.FORMAT:
+        refuse_other_format(header.format)
     *_, end = (frame for frame in frames if not isinstance(frame, _Page))  # the whole file is sound
     client = connect(settings)
     identity = as_imported(layout(client, settings, header.shards), stored_meta(client, settings))
@@ -137,6 +142,11 @@ def import_store(settings: Settings, path: Path, replace: bool) -> None:
             f"the export has --shards {header.shards} and this store {wanted}; they must be the same"
         )
     shards = shards_of(client, settings, identity)
+    if any(map(_has_old_keys, shards)):
+        raise UserError(
+            "the store is being upgraded: wait until `serve` has deleted the keys of format 1, "
+            "or use another --namespace"
+        )
     if not replace and any(map(_holds_experiments, shards)):
         raise UserError(
             "the store already holds experiments: pass --replace to discard them, or use another --namespace"
@@ -147,14 +157,43 @@ def import_store(settings: Settings, path: Path, replace: bool) -> None:
             _replace_meta(session, identity | {"importing": "1"}, [("UNLINK", shard.keys["lease"])])
             for key in (*_keys(session), *(shard.keys[kind] for kind in _TRANSIENT)):
                 session.call("UNLINK", key)
-    for page in _read(path):
-        if isinstance(page, _Page):
-            with shards[page.shard].session() as session:
-                session.pipeline(*hset_all(session.keys.prefix + page.key, page.fields))
+    metas = (_convert if header.format == format1.FORMAT else _copy)(path, shards, end.metas)
     # The first shard last: it is the one that a starting worker looks at.
-    for shard, meta in reversed(list(zip(shards, end.metas, strict=True))):
+    for shard, meta in reversed(list(zip(shards, metas, strict=True))):
         with shard.session() as session:
-            _replace_meta(session, meta | identity, begin_journal(session, int(meta["folded"]) + 1))
+            meta.pop("beside", None)  # an export has no keys of format 1
+            _replace_meta(session, meta | identity, begin_journal(session, int(meta.get("folded", 0)) + 1))
+
+
+def _pages_in(path: Path) -> Iterator[_Page]:
+    return (frame for frame in _read(path) if isinstance(frame, _Page))
+
+
+def _copy(path: Path, shards: list[Shard], metas: list[dict[str, str]]) -> list[dict[str, str]]:
+    for page in _pages_in(path):
+        with shards[page.shard].session() as session:
+            session.pipeline(*hset_all(session.keys.prefix + page.key, page.fields))
+    return metas
+
+
+def _convert(path: Path, shards: list[Shard], metas: list[dict[str, str]]) -> list[dict[str, str]]:
+    """An export of format 1 has a shard's definitions after its counts, so they are read first."""
+    definitions: list[dict[bytes, Any]] = [{} for _ in shards]
+    for page in _pages_in(path):
+        if page.key == "definitions":
+            definitions[page.shard] |= page.fields
+    converted = [convert.new_meta(meta) for meta in metas]
+    for index, pages in groupby(_pages_in(path), lambda page: page.shard):
+        window = shards[index].settings.store_defaults()["attribution_window"]
+        with leased(shards[index], term=convert.LEASE_SECONDS) as lease:
+            fields = ((page.key, cast(convert.Fields, page.fields)) for page in pages)
+            converted[index] |= convert.Converter(lease, window).convert(definitions[index], fields)
+    return converted
+
+
+def _has_old_keys(shard: Shard) -> bool:
+    with shard.session() as session:
+        return format1.has_keys(format1.read_marker(session))
 
 
 def _holds_experiments(shard: Shard) -> bool:
