@@ -141,7 +141,8 @@ def test_a_store_is_upgraded_whole_and_so_is_its_export(make_feed, make_site, re
         worker.wait_ready()
         for name, was in before.items():
             found = worker.experiment(name)
-            assert (found["definition"], found["paused"]) == (was["definition"], was["paused"])
+            for field in ("arms", "policy", "reward_range", "half_life", "paused"):
+                assert found[field] == was[field]
             for arm, stats in was["stats"].items():
                 for figure in ("impressions", "reward_sum", "selections"):
                     assert found["stats"][arm][figure] == stats[figure]
