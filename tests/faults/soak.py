@@ -1,5 +1,8 @@
 """Millions of events through three replicas under random faults: `make soak`.
 
+The traffic is wide, and its names change: each round has a new creative and a campaign of its own, which is
+then purged. The first fault is a rolling upgrade from 0.1.0, with kills.
+
 The seed repeats the traffic and the faults, though not their timing to the millisecond.
 """
 
@@ -12,12 +15,42 @@ from collections import Counter
 import click
 
 from tests.faults import harms
-from tests.faults.rig import Feed, children, command, metric, read_counter
-from tests.support import Site, eventually
+from tests.faults.rig import EXPERIMENTS, Feed, children, command, metric, read_counter
+from tests.support import Site, eventually, model
 from worker.sandbox.servers import Kafka, Redis
 
 SLICES = 10  # of a round's traffic: the fault begins within the first half and ends within the second
-GROWTH = 1.25  # allowed, in the second half of the run
+GROWTH = 1.25  # allowed to the worker, in the second half of the run
+WIDE = [f"slot-{number}" for number in range(200)]
+# What Redis may hold at rest, in bytes: itself, each cell, and each minute in which a cell had impressions.
+REDIS_ITSELF, A_CELL, A_CELLS_MINUTE = 3_000_000, 600, 32
+
+
+class ChurningFeed(Feed):
+    """Half of the traffic is of a few experiments, and half is spread over many."""
+
+    def __init__(self, site, seed):
+        super().__init__(site, seed=seed)
+        self._minutes, self.round = set(), 0
+
+    def send(self, decisions):
+        campaign, creatives = f"campaign-{self.round}", [f"creative-{self.round + n}" for n in range(3)]
+        for self.experiments, arms in (([*EXPERIMENTS, campaign], [*"abcde", *creatives]), (WIDE, "abcde")):
+            super().send(decisions // 2 + 1, arms=arms)
+        self.experiments = [*EXPERIMENTS, campaign, *WIDE]
+
+    def expect(self, traffic):
+        super().expect(traffic)
+        self._minutes.update((model.cell_of(event), at // 60) for _, at, event in traffic if "arm" in event)
+
+    def next_round(self, worker):
+        campaign, self.round = f"campaign-{self.round}", self.round + 1
+        worker.call("DELETE", f"/v1/experiments/{campaign}", purge="true")
+        self.counts = {cell: sums for cell, sums in self.counts.items() if cell[0] != campaign}
+        self._minutes = {each for each in self._minutes if each[0][0] != campaign}
+
+    def redis_bound(self):
+        return (REDIS_ITSELF + A_CELL * len(self.counts) + A_CELLS_MINUTE * len(self._minutes)) / 1e6
 
 
 def child_killed(worker):
@@ -46,14 +79,11 @@ FAULTS = {
 
 
 def footprint(worker, redis):
-    """Minute buckets grow with the clock for two hours, whatever the traffic, so their keys are left out."""
     processes = children(worker)
-    keys = [key for kind in ("rows", "changes") for key in command(redis, "KEYS", f"*:{kind}:*")]
-    buckets = sum(command(redis, "MEMORY USAGE", key, "SAMPLES", 0) or 0 for key in keys)
     return {
         "worker, MB": sum(each.memory_info().rss for each in processes) / 1e6,
         "worker, files": sum(each.num_fds() for each in processes),
-        "Redis, MB": (command(redis, "INFO", "memory")["used_memory"] - buckets) / 1e6,
+        "Redis, MB": command(redis, "INFO", "memory")["used_memory"] / 1e6,
     }
 
 
@@ -89,7 +119,7 @@ def main(events, faults, seed, shards):
     plan = rng.choices(list(weights), list(weights.values()), k=faults)
     options = {"shards": shards, "attribution_window": "20s"}
     with Kafka() as kafka, Redis() as redis, Site(kafka.address, redis.url, **options) as site:
-        feed = Feed(site, seed=seed)
+        feed = ChurningFeed(site, seed)
         for topic in ("impressions", "rewards"):
             site.create_topic(topic)
         # One replica is never harmed itself: only a process that lives long can show a leak.
@@ -100,10 +130,11 @@ def main(events, faults, seed, shards):
                 victim = {"replica": rng.choice(others), "redis": redis, "kafka": kafka}[kind]
                 one_round(feed, steady, events * number // faults, harm, victim, rng)
                 feed.check(steady)
+                feed.next_round(steady)
                 if number * 4 // faults > len(at_rest):
                     # Under traffic the join state follows the rate, and that follows the machine's load.
                     eventually(lambda: metric(steady, "join_decisions"), 0, timeout=120)
-                    at_rest.append(footprint(steady, redis))
+                    at_rest.append(footprint(steady, redis) | {"its bound, MB": feed.redis_bound()})
                 sizes = "  ".join(f"{name} {size:.1f}" for name, size in footprint(steady, redis).items())
                 fault = f"{kind} {harm.__name__.replace('_', ' ')}"
                 seconds = time.monotonic() - began
@@ -121,8 +152,10 @@ def main(events, faults, seed, shards):
         click.echo(
             f"{name}, at rest after each quarter: " + ", ".join(f"{each[name]:.1f}" for each in at_rest)
         )
-    if any(at_rest[-1][name] > GROWTH * halfway for name, halfway in at_rest[1].items()):
-        sys.exit("Memory is not flat.")
+    if any(at_rest[-1][name] > GROWTH * at_rest[1][name] for name in ("worker, MB", "worker, files")):
+        sys.exit("The worker's memory is not flat.")
+    if any(each["Redis, MB"] > each["its bound, MB"] for each in at_rest):
+        sys.exit("Redis's memory is past its bound.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ class Sent(NamedTuple):
     event: dict
 
 
-def _cell(event):
+def cell_of(event):
     return event["experiment"], str(event["arm"]), event.get("segment", ""), event.get("group", "")
 
 
@@ -24,9 +24,9 @@ def expected(traffic, window=3600):
         decision, ms = (event["experiment"], event.get("decision_id")), round(at * 1000)
         if decision[1] is None:
             amount = event.get("event_count", 1) * event.get("reward", 1)
-            counts[_cell(event)][topic == "rewards"] += amount
+            counts[cell_of(event)][topic == "rewards"] += amount
         elif topic == "impressions":
-            shown[decision].append((ms, _cell(event)))
+            shown[decision].append((ms, cell_of(event)))
         else:
             paid[decision].append((ms, event["reward"]))
     for decision, reports in shown.items():
@@ -50,7 +50,7 @@ def by_arm(counts, experiment, segment=None, group=None):
     return arms
 
 
-def traffic(decisions, seed, experiments=("home",), start=None, span=0.0, delay=5.0):
+def traffic(decisions, seed, experiments=("home",), start=None, span=0.0, delay=5.0, arms="abcde"):
     """Decisions spread over `span` seconds from `start`, in order of time.
 
     It has repeats, early rewards, orphans, plain events, segments and a holdout. A reward or a repeat is at
@@ -61,7 +61,7 @@ def traffic(decisions, seed, experiments=("home",), start=None, span=0.0, delay=
     for number in range(decisions):
         at = start + span * number / decisions
         names = {"experiment": rng.choice(experiments)}
-        cell = {"arm": rng.choice("abcde")} | rng.choice([{}, {"segment": "de"}, {"segment": "fr"}])
+        cell = {"arm": rng.choice(arms)} | rng.choice([{}, {"segment": "de"}, {"segment": "fr"}])
         cell |= {"group": "holdout"} if rng.random() < 0.1 else {}
         kind = rng.random()
         if kind < 0.1:
