@@ -17,7 +17,6 @@ from worker.cli.options import SPECS, flag
 from worker.sandbox.process import free_port
 from worker.schema.batch import REASONS
 from worker.schema.requests import STATUSES
-from worker.store.keys import EXPERIMENT_KEYS, SHARD_KEYS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,7 +33,9 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_every_command_reason_error_and_key_is_named():
-    keys = (*SHARD_KEYS, *EXPERIMENT_KEYS)
+    sources = "".join(file.read_text() for file in (ROOT / "worker" / "store").glob("*.py"))
+    keys = set(re.findall(r'(?:keys\[|Mirror\()"([\w-]+)"', sources))
+    assert len(keys) > 10
     for name, words in (
         ("commands", COMMANDS),
         ("events", REASONS),

@@ -89,8 +89,11 @@ class Feed:
             flowing.result()
         self.send()
 
-    def check(self, *workers, timeout=60):
-        """Redis has read every event once and has each cell's counts, and so says each worker."""
+    def check(self, *workers, timeout=60, asked=None):
+        """Redis has read every event once and has each cell's counts, and so says each worker.
+
+        The workers are asked about every experiment, or about those in `asked`.
+        """
         __tracebackhide__ = True
         wanted = {cell: sums for cell, sums in self.counts.items() if any(sums)}
 
@@ -103,7 +106,7 @@ class Feed:
             return True
 
         def is_served(worker):
-            for name in {cell[0] for cell in wanted}:
+            for name in asked or {cell[0] for cell in wanted}:
                 for segment in ({}, {"segment": "de"}):
                     served = {arm: sums for arm, sums in worker.counts(name, **segment).items() if any(sums)}
                     assert served == model.by_arm(wanted, name, **segment)

@@ -129,7 +129,7 @@ def main(events, faults, seed, shards):
             for number, (kind, harm) in enumerate(plan, 1):
                 victim = {"replica": rng.choice(others), "redis": redis, "kafka": kafka}[kind]
                 one_round(feed, steady, events * number // faults, harm, victim, rng)
-                feed.check(steady)
+                feed.check(steady, asked=[*EXPERIMENTS, *WIDE[number % 20 :: 20]])
                 feed.next_round(steady)
                 if number * 4 // faults > len(at_rest):
                     # Under traffic the join state follows the rate, and that follows the machine's load.
