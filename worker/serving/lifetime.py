@@ -10,6 +10,7 @@ from typing import Any
 import uvloop
 
 from worker.schema.definitions import Definition
+from worker.serving import allocator
 from worker.serving.shard_snapshot import INTERVAL
 from worker.serving.snapshot import Snapshot
 from worker.settings import Settings
@@ -23,9 +24,7 @@ _SLOW_INTERVAL = 0.5
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
     # A scrape is rendered in a thread. It must give way to requests sooner than Python's 5 ms.
     sys.setswitchinterval(0.0005)
-    # Once it has freed a block this large, glibc keeps smaller ones for reuse (see mallopt(3)). Until then it
-    # maps new pages for every large array, which makes a choice among thousands of arms four times slower.
-    bytes(8 << 20)
+    allocator.tune()
     # Not `uvloop.run`: after a failure it would wait for threads that never end, and the process live on.
     uvloop.new_event_loop().run_until_complete(main)
 

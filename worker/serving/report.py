@@ -49,10 +49,11 @@ class Figures:
         tally = experiment.tally
         self.name, self._record, self._policy = experiment.name, experiment.record, experiment.rules.policy
         self._segment, self._segments = segment, tally.segments.listed[1:]
+        declared = np.array(list(map(tally.arms.add, self._record.arms)), np.intp)
         cells = tally.in_segment(segment) if segment else slice(None)
         counts = tally.by_arm(np.column_stack([tally.totals, tally.selections[:, 0]]), cells)
         is_other = np.asarray(counts.any(1))
-        is_other[declared := experiment.declared_in_tally] = False
+        is_other[declared] = False
         others = sorted(np.flatnonzero(is_other).tolist(), key=tally.arms.listed.__getitem__)
         # The declared arms come first. These are their places in the tally.
         self.places = np.concatenate([declared, np.array(others, np.intp)])

@@ -1,6 +1,7 @@
 """What this process knows of one shard. It runs on the event loop; only the calls to Redis go to threads."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 
@@ -9,18 +10,17 @@ import structlog
 
 from worker.bandit.evidence import Ints
 from worker.errors import UnavailableError, UserError
-from worker.schema.batch import Numbering
 from worker.schema.definitions import Record
 from worker.schema.limits import REQUESTS_PER_CALL, LimitError
+from worker.serving import allocator
 from worker.serving.chooser import ChooserContext, SegmentChooser
 from worker.serving.experiment import Experiment
-from worker.serving.tally import Tally
 from worker.store.catalog import Catalog
 from worker.store.counts import CELLS_A_BLOCK, Counts, blocks_of, cells_of
 from worker.store.follower import Follower, Update
 from worker.store.journal import Appended, GapError
 from worker.store.lease import BusyError
-from worker.store.names import Pages, extends
+from worker.store.names import Pages
 from worker.store.selections import Flusher
 
 log = structlog.get_logger()
@@ -30,6 +30,10 @@ INTERVAL = 0.1
 _CHOOSERS_A_REFRESH = 16
 # A flush costs by its cells, not by its selections. After a large one the next waits, up to half a second.
 _CELLS_FLUSHED_A_SECOND, _LONGEST_BETWEEN_FLUSHES = 3000, 0.5
+# A flush is refused if ingest has named a cell meanwhile. In a flood of names, reading must not wait for it.
+_ROUTINE_ATTEMPTS = 2
+# Ingest gets through a backlog in updates of more rows than this. Their memory is given back afterwards.
+_LARGE_UPDATE = 20_000
 
 
 class ShardSnapshot:
@@ -63,7 +67,7 @@ class ShardSnapshot:
         self._guest_count = 0
         self._crowded: set[str] = set()  # the experiments whose guests are to be dropped
         self.read_at = self.due = self._flush_due = 0.0
-        self.is_up = False
+        self.is_up = self._was_large = False
         self._lock = asyncio.Lock()
 
     @property
@@ -73,7 +77,7 @@ class ShardSnapshot:
     def experiment(self, name: str) -> Experiment:
         if name not in self.experiments:
             record = self.follower.catalog[name]  # one that was purged, say, still has a record
-            self.experiments[name] = Experiment(name, self._clock, record, Tally(self._counts))
+            self.experiments[name] = Experiment(name, self._clock, record, self._counts)
             self._guest_experiments.add(name)
         return self.experiments[name]
 
@@ -121,7 +125,7 @@ class ShardSnapshot:
                 wait = min(len(flusher.waiting) / _CELLS_FLUSHED_A_SECOND, _LONGEST_BETWEEN_FLUSHES)
                 self._flush_due = time.monotonic() + wait
             try:
-                self._take(await asyncio.to_thread(self._exchange))
+                self._take(await asyncio.to_thread(self._exchange, is_routine))
             except GapError:  # the next refresh starts again from the stored counts
                 pass
             except (UnavailableError, UserError) as error:
@@ -142,9 +146,9 @@ class ShardSnapshot:
             self._drop_guests()
             self.due = time.monotonic() + INTERVAL
 
-    def _exchange(self) -> Update:
+    def _exchange(self, is_routine: bool) -> Update:
         try:
-            self._flusher.send(self._clock())
+            self._flusher.send(self._clock(), _ROUTINE_ATTEMPTS if is_routine else math.inf)
         except UnavailableError as error:  # a full or read-only Redis can still be read
             if self.is_up and not isinstance(error, BusyError):
                 log.warning("Keeping selection counts for later", cause=str(error))
@@ -152,6 +156,10 @@ class ShardSnapshot:
 
     def _take(self, update: Update) -> None:
         self._caps = self.follower.catalog.caps()
+        is_large = bool(update.counts) or sum(len(each.deltas) for each in update.entries) > _LARGE_UPDATE
+        if self._was_large and not is_large:
+            allocator.give_back()
+        self._was_large = is_large
         if update.counts:
             self._counts.replace_with(update.counts)
         self._counts.apply(update.entries, update.half_lives)
@@ -159,29 +167,28 @@ class ShardSnapshot:
             self._renew(name, update.records.get(name), update.pages.get(name))
         if update.counts:
             for name, experiment in self.experiments.items():
-                experiment.renew(experiment.record, experiment.tally)
+                experiment.set_pages(experiment.pages)
                 self._outdate(name)
         elif update.entries:
             self._note_entries(update.entries)
 
     def _renew(self, name: str, record: Record | None, pages: Pages | None) -> None:
         experiment = self.experiment(name)
-        record, tally = experiment.record if record is None else record, experiment.tally
         self._outdate(name)
+        if record is not None and record is not experiment.record:
+            if record.purge != experiment.record.purge:
+                self._start_afresh(experiment)
+            experiment.set_record(record)
         if pages is not None:
-            for block in tally.pages.keys() - pages.keys():
+            for block in experiment.pages.keys() - pages.keys():
                 if self._owners.get(block) is experiment:
                     del self._owners[block]
             self._owners |= dict.fromkeys(pages, experiment)
-            if not extends(pages, tally.pages):
-                tally = Tally(self._counts)
-            tally.grow_to(pages)
-        if tally is not experiment.tally or record.purge != experiment.record.purge:
-            self._start_afresh(experiment)
-        experiment.renew(record, tally)
+            if not experiment.set_pages(pages):
+                self._start_afresh(experiment)
         if experiment.is_cluttered:
             self._crowded.add(name)
-        if experiment.exists or record.paused:
+        if experiment.exists or experiment.record.paused:
             self._guest_experiments.discard(name)
         else:
             self._drop_experiment(name)
@@ -213,8 +220,9 @@ class ShardSnapshot:
         is_changed = np.bincount(cells, minlength=len(self._counts.blocks) * CELLS_A_BLOCK) > 0
         found = []
         for experiment in self._owners_of(np.flatnonzero(is_changed.reshape(-1, CELLS_A_BLOCK).any(1))):
-            choosers, tally, segments = self._choosers.get(experiment.name, {}), experiment.tally, {""}
+            choosers, segments = self._choosers.get(experiment.name, {}), {""}
             if len(choosers) > ("" in choosers):
+                tally = experiment.tally
                 places = set(tally.segment[is_changed[tally.numbers]].tolist())
                 segments.update(map(tally.segments.listed.__getitem__, places))
             found += [choosers[segment] for segment in segments if segment in choosers]
@@ -225,9 +233,9 @@ class ShardSnapshot:
             chooser.outdate()
 
     def _start_afresh(self, experiment: Experiment) -> None:
-        """Drops its guests and its choosers, whose selections are still flushed. It must then be renewed."""
+        """Drops its guests and its choosers, whose selections are still flushed."""
         self._guest_count -= self._guests.pop(experiment.name, 0)
-        experiment.arms = Numbering()
+        experiment.reset_arms()
         if choosers := self._choosers.pop(experiment.name, None):
             for chooser in choosers.values():
                 self._flusher.put_aside(chooser.take_unflushed())
@@ -246,6 +254,5 @@ class ShardSnapshot:
         if self._guest_count > self._caps.cells:
             self._crowded.update(self._guests)
         for name in self._crowded & self.experiments.keys():
-            self._start_afresh(experiment := self.experiments[name])
-            experiment.renew(experiment.record, experiment.tally)
+            self._start_afresh(self.experiments[name])
         self._crowded.clear()

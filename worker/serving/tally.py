@@ -22,7 +22,6 @@ class Tally(CellIndex):
 
     def grow_to(self, pages: Pages) -> None:
         super().grow_to(pages)
-        self._counts.reserve(max(pages, default=-1) + 1)
         self.__dict__.pop("_places", None)
         self.counts_changed()
         self.selections_changed()

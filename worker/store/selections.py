@@ -55,10 +55,10 @@ class Flusher:
         self.waiting, self._aside = [*selected, *self._aside.values()], {}
         self._waiting_overflow, self._overflow = self._overflow, 0
 
-    def send(self, now: float) -> None:
+    def send(self, now: float, attempts: float) -> None:
         """What fails stays `waiting`, to be sent again under the same number."""
         catalog = self._catalog
-        while self.waiting:
+        while self.waiting and (attempts := attempts - 1) >= 0:
             rows, dropped, names_revision = self._rows(now)
             with catalog.shard.session() as session:
                 if not self._write(session, rows, dropped, names_revision, now):
