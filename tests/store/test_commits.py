@@ -96,7 +96,7 @@ def test_names_that_were_only_selected_or_are_forgotten_give_their_numbers_back(
     direct.count(shown(), shown(arm="junk", event_count=9))
     removal.apply_forget(direct.catalog, "home", removal.plan_forget(direct.catalog, "home", "arm", "junk"))
     flusher = Flusher(direct.catalog)
-    flusher.waiting = [Selected(name, "", "typo", 1, 0, 0, 0) for name in ("home", "hoem")]
+    flusher.waiting = [Selected((name, "typo", "", ""), 0, 1, (0, 0, 0)) for name in ("home", "hoem")]
     flusher.send(time.time())
 
     def cells_after(days):

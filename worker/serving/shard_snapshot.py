@@ -88,8 +88,9 @@ class ShardSnapshot:
         self.experiment(name)
 
     def admit_arms(self, experiment: Experiment, names: set[str]) -> set[int]:
-        arms = experiment.arms
-        if not self._admit_guests(experiment.name, len(names.difference(arms)), self._caps.arms):
+        arms, stored = experiment.arms, experiment.tally.arms
+        guests = sum(name not in arms and name not in stored for name in names)
+        if not self._admit_guests(experiment.name, guests, self._caps.arms):
             raise LimitError("`arms` names new arms faster than the caps on arms and cells allow: try again")
         return set(map(arms.add, names))
 

@@ -1,5 +1,6 @@
 """Writing a serving process's selections to the journal. Each counts once, however often it is sent."""
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -55,7 +56,7 @@ class Flusher:
         self.waiting, self._aside = [*selected, *self._aside.values()], {}
         self._waiting_overflow, self._overflow = self._overflow, 0
 
-    def send(self, now: float, attempts: float) -> None:
+    def send(self, now: float, attempts: float = math.inf) -> None:
         """What fails stays `waiting`, to be sent again under the same number."""
         catalog = self._catalog
         while self.waiting and (attempts := attempts - 1) >= 0:
