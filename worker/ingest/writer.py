@@ -26,7 +26,7 @@ from worker.store.ledger import Ledger, Place
 from worker.store.session import StaleError, hset_all
 
 log = structlog.get_logger()
-_EVENTS_A_COMMIT = 8000
+_EVENTS_A_COMMIT = 12_000  # Redis takes about a microsecond for each, and serves nobody else meanwhile
 
 
 class Move(NamedTuple):
