@@ -100,7 +100,8 @@ def test_names_that_were_only_selected_or_are_forgotten_give_their_numbers_back(
     flusher.send(time.time())
 
     def cells_after(days):
-        monkeypatch.setattr(time, "time", lambda now=time.time() + days * DAY: now)
+        later = time.time() + days * DAY
+        monkeypatch.setattr(time, "time", lambda: later)
         direct.shard.call("HSET", direct.shard.keys["meta"], "watermark", int(time.time()))
         direct.do(upkeep.age)
         return [cell.arm for page in direct.catalog.names.pages.values() for cell in page.cells if cell]

@@ -18,7 +18,7 @@ from worker.store.lease import Lease
 
 Refusals = dict[int, Problem]  # by row of the batch
 _CAPS = {
-    "arms": f"the experiment has reached the limit of {limits.ARMS_PER_EXPERIMENT} arms: `forget` frees places",
+    "arms": f"the experiment is at the limit of {limits.ARMS_PER_EXPERIMENT} arms: `forget` frees places",
     "experiments": "the cap on undeclared experiments (--max-experiments) is reached: declare this one",
     "cells": "the cap on cells (--max-cells) is reached: declare this arm",
 }

@@ -100,7 +100,7 @@ def _split_long(array: bytes) -> list[bytes]:
 
 
 class _Cells(dict[Any, int]):
-    """Numbers cells by their fields as written, batch after batch. A bad one gets minus its problem's number."""
+    """Numbers cells by their fields as written. A bad one gets minus its problem's number."""
 
     def __init__(self) -> None:
         self.seen = SeenCells()

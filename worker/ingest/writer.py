@@ -52,7 +52,7 @@ def reached(batch: Batch, rows: Ints, positions: dict[str, Position]) -> Bools:
 class ShardWriter:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self._acceptance = catalog, Acceptance(catalog)
-        # Every partition of the event topics. Join state is freed by the slowest, and not while this is empty.
+        # Every partition of the event topics. Join state is freed by the slowest; without any, never.
         self.partitions: list[Partition] = []
         self.needs_sweep = False
         self._failed_commits = 0

@@ -21,7 +21,7 @@ _SPARE_DECISIONS = 50_000  # about a megabyte
 
 
 class Accepted(NamedTuple):
-    """Events that count. Each one's `cell` is the store's number, and its `id` is salted by its experiment."""
+    """Events that count. Their `cell` is the store's number, and their `id` is salted by experiment."""
 
     events: Events
     experiment_of: Ints  # by event, a place in `experiments`

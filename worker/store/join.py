@@ -162,7 +162,7 @@ def _delays(reports: Reports, outcome: _Outcome, wanted: Bools, sign: int) -> Ro
 
 
 def _most_telling(reports: Reports, decision: Ints, starts: Ints, outcome: _Outcome) -> Ints:
-    """The rows to keep. Repeated impressions are dropped first, then the smallest rewards, then the oldest."""
+    """The rows to keep. Repeated impressions go first, then the smallest rewards, then the oldest."""
     worth = np.where(reports["is_reward"], reports["reward"], -np.inf)
     worth[outcome.opens] = worth[outcome.best[outcome.best >= 0]] = np.inf
     order = np.lexsort((-reports["time"], -worth, decision))

@@ -105,7 +105,7 @@ def _recount(catalog: Catalog, lease: Lease, experiment: str, blocks: list[int])
 
 
 def _revised(page: Page, record: Record) -> Page:
-    """A forgotten cell loses its name. It keeps its number for now, since the join state may still hold it."""
+    """A forgotten cell loses its name. It keeps its number for now: the join state may still hold it."""
 
     def revised(cell: Named) -> Named:
         if cell.arm in record.forgotten_arms:
