@@ -18,6 +18,7 @@ from tests.support.model import Sent
 from tests.support.release import run_old, serve_old
 from worker.sandbox.process import HOST, free_port
 from worker.sandbox.servers import Redis
+from worker.store.keys import shard_of
 
 HOUR, DAY = 3600, 86400
 CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
@@ -209,6 +210,7 @@ def test_a_rolling_upgrade_keeps_selecting_and_loses_no_pause(make_feed, redis):
     eventually(lambda: paused(new, "menu"), {"c", "d"})
 
 
+@pytest.mark.slow
 def test_without_rights_or_room_nothing_changes(make_feed, own):
     redis = own(Redis(config="enable-debug-command yes"))
     feed = make_feed(redis=redis.url)
@@ -248,6 +250,13 @@ def test_the_old_keys_go_only_after_the_last_old_replica(make_feed, redis):
     wait_for_old(feed, first)
     last, new = serve_old(site, roles="select"), site.serve()
     first.stop()
+    start = (int(time.time()) // HOUR - 5) * HOUR
+    cuts = [[start, start + HOUR], [start + 2 * HOUR, start + 3 * HOUR]]
+    old_cut, new_cut = (["cut", "menu", "--from", moment(a), "--to", moment(b), "--yes"] for a, b in cuts)
+    assert "HELD" in run_old(site, *old_cut, check=False).stderr
+    site.run(*new_cut)
+    for worker in (last, new):
+        eventually(lambda worker=worker: worker.experiment("menu")["cuts"], cuts)
     with selecting(last, "menu"):
         time.sleep(45)  # longer than the roll call waits
     pause(last, "menu", "a")
@@ -267,17 +276,17 @@ def test_an_upgrade_outlives_kills_and_replicas_that_start_together(make_feed, r
     site = feed.site
     feed.experiments = [f"e{number}" for number in range(300)]
     feed.send(20_000, span=600)
-    click = send_impressions(feed, 100_000)
+    click = send_impressions(feed, 100_000, next(n for n in feed.experiments if shard_of(n, 4) == 0))
     old = serve_old(site)
     eventually(lambda: read_by(old), feed.events, timeout=120)
     old.stop()
     prefix = site.settings.namespace
-    # Once it has held a shard; among a shard's counts; among its join state; and between two shards.
+    # Once it has held a shard; among a shard's counts; between two shards; and among the join state.
     for words in (
         ("HGET", f"{prefix}:{{3}}:meta", "holder"),
         ("HLEN", f"{prefix}:{{2}}:v2:counts"),
         ("HGET", f"{prefix}:{{1}}:v2:meta", "id"),
-        ("HLEN", f"{prefix}:{{0}}:v2:counts"),
+        ("HLEN", f"{prefix}:{{0}}:v2:joins"),
     ):
         worker = site.serve(wait=False)
         with Client.from_url(redis.url) as client:
@@ -302,7 +311,7 @@ def old_waiting(redis, namespace, shards):
 @pytest.mark.slow
 def test_a_cluster_is_upgraded_with_the_rights_that_the_changelog_gives(make_feed, own):
     nodes = start_cluster(own)
-    site = make_feed(redis=nodes[0].url).site
+    site = make_feed(redis=nodes[0].url, group="both-releases").site
     user = documented_redis_user(site.settings.namespace, "secret", on_cluster=True)
     for node in nodes:
         command(node, "ACL", "SETUSER", *user, *re.search(r"keep `(\+.*?)`", CHANGELOG)[1].split())

@@ -125,6 +125,15 @@ class Catalog:
             self._learn({name: said.merge(self.facts.get(name, {}), some) for name, some in facts.items()})
             self.sync()
 
+    def add(self, session: Session, experiment: str, facts: Facts) -> None:
+        """As `merge`, for facts that are new: Redis has not lost them."""
+        with self.lock:
+            while True:
+                self.sync_on(session)
+                merged = said.merge(known := self.facts.get(experiment, {}), facts)
+                if merged == known or self._save(session, {experiment: merged}, []):
+                    return
+
     def configure(self, settings: Stored) -> None:
         self.merge({STORE: said.facts_of_settings(settings)})
 

@@ -53,7 +53,7 @@ def carry(catalog: Catalog, session: Session, name: str) -> None:
         with catalog.lock:
             catalog.sync_on(session)
             if stored != last:
-                catalog.merge({name: _said_since(session, OldRecord.parse(last), old, catalog[name])})
+                catalog.add(session, name, _said_since(session, OldRecord.parse(last), old, catalog[name]))
             # The next change on the old side gets a later revision than this, and so than each of the facts.
             revisions = (fact.revision for fact in catalog.facts.get(name, {}).values())
             new = OldRecord.of(catalog[name], max(old.revision + 1, int(time.time() * 1000), *revisions))

@@ -21,7 +21,7 @@ from worker.store.shard import Shard
 from worker.store.transfer import OWN_KINDS
 
 log = structlog.get_logger()
-_FIELDS_AT_ONCE = 1000
+_FIELDS_AT_ONCE = 500
 
 
 def planned(client: Any, settings: Settings) -> tuple[Identity, list[Shard]]:
