@@ -83,6 +83,8 @@ class Catalog:
         """The shard's lease, with the catalog up to date."""
         with leased(self.shard, **options) as lease, self.lock:
             self.sync_on(lease.session, lease.meta)
+            if "id" not in lease.meta:  # Redis was empty, and a commit reads the `meta` that was put back
+                lease.commit()
             yield lease
 
     def sync(self) -> None:

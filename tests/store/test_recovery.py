@@ -1,0 +1,43 @@
+"""The store goes on, and stays exact, when Redis is emptied, full or rolled back, or a clock is wrong."""
+
+import threading
+import time
+
+import pytest
+
+from tests.support.model import Sent
+from worker.store import upkeep
+
+
+def shown(experiment="home", arm="a", ago=0):
+    return Sent("impressions", time.time() - ago, {"experiment": experiment, "arm": arm})
+
+
+def keys_of(direct):
+    return direct.store.client.keys(f"{direct.store.settings.namespace}:*")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Starts a serving process's stand-in for the chores, with little patience."""
+    monkeypatch.setattr(upkeep, "_NEGLECTED_SECONDS", 0.1)
+    stop, threads = threading.Event(), []
+
+    def start(direct):
+        threads.append(threading.Thread(target=upkeep.stand_in, args=(direct.store.catalogs, stop)))
+        threads[-1].start()
+
+    yield start
+    stop.set()
+    for thread in threads:
+        thread.join()
+
+
+@pytest.mark.parametrize("chore", [upkeep.publish, upkeep.fold])
+def test_a_chore_may_be_the_first_to_find_redis_emptied(direct, chore):
+    direct.count(shown())
+    direct.store.client.delete(*keys_of(direct))
+    direct.do(chore)
+    direct.count(shown())
+    direct.do()
+    assert direct.by_arm("home")[0] == {b"a": b"1"}
