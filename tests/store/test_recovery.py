@@ -5,8 +5,12 @@ import time
 
 import pytest
 
+from tests.support.direct import Direct
 from tests.support.model import Sent
+from worker.schema.definitions import Definition
+from worker.schema.store_settings import Revised
 from worker.store import upkeep
+from worker.store.history import DAY, HOUR
 
 
 def shown(experiment="home", arm="a", ago=0):
@@ -41,3 +45,17 @@ def test_a_chore_may_be_the_first_to_find_redis_emptied(direct, chore):
     direct.count(shown())
     direct.do()
     assert direct.by_arm("home")[0] == {b"a": b"1"}
+
+
+def test_a_window_that_grows_while_minutes_become_hours_loses_no_history(direct, monkeypatch):
+    direct.count(shown())
+    direct.do()
+    other, later = Direct(direct.store.settings), time.time() + 4 * HOUR
+    other.store.configure({"attribution_window": Revised(1, DAY)})
+    monkeypatch.setattr(time, "time", lambda: later)
+    direct.do(upkeep.age)
+    direct.store.define(
+        "home", Definition(arms=("a",), half_life="7d")
+    )  # the totals are worked out from the history
+    direct.do()
+    assert direct.cells("home") == {("home", "a", "", ""): (1, 0)}

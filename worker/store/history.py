@@ -124,6 +124,8 @@ def delete(lease: Lease, cells: Ints) -> None:
 
 def widen(lease: Lease, period: Period, cursor: bytes, ages: Ages, cuts: CutEdges) -> bytes:
     """Moves some of a due period's buckets into wider ones. Returns the next cursor; b"0" at the end."""
+    if not period.is_due(ages):  # the window has grown since, or the clock has gone back
+        return b"0"
     key = lease.keys[str(period)]
     cursor, page = lease.session.call("HSCAN", key, cursor, "COUNT", 250)
     found = dict(zip(page[::2], page[1::2], strict=True))
