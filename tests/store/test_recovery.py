@@ -59,3 +59,20 @@ def test_a_window_that_grows_while_minutes_become_hours_loses_no_history(direct,
     )  # the totals are worked out from the history
     direct.do()
     assert direct.cells("home") == {("home", "a", "", ""): (1, 0)}
+
+
+def test_names_that_redis_lost_are_dropped_though_a_writers_clock_was_ahead(direct, monkeypatch):
+    client, other = direct.store.client, Direct(direct.store.settings)
+    with monkeypatch.context() as patch:
+        ahead = time.time_ns() + 60 * 10**9
+        patch.setattr(time, "time_ns", lambda: ahead)
+        direct.count(shown(arm="a"))
+    replica = {key: client.dump(key) for key in keys_of(direct)}
+    direct.count(shown(arm="lost"))
+    client.delete(*keys_of(direct))
+    for key, value in replica.items():
+        client.restore(key, 0, value)
+    other.count(shown(arm="b"))
+    direct.count(shown(arm="lost"))
+    direct.do()
+    assert {cell[1]: sums[0] for cell, sums in direct.cells("home").items()} == {"a": 1, "b": 1, "lost": 1}

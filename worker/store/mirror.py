@@ -5,6 +5,7 @@ which fields it changed and which revision came before. A reader that cannot fol
 revision has been away too long, or Redis has lost writes. It then reads the whole hash.
 """
 
+import secrets
 import time
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from worker.store.session import Command, Session, hdel, hset_all
 
 _LOG_LENGTH = 200
 _FIELDS_AT_ONCE = 250
+_LONGEST_STEP = 1 << 24
 _decode = msgspec.msgpack.Decoder(tuple[str, list[bytes]]).decode
 
 
@@ -43,7 +45,9 @@ class Mirror:
     def writes(self, session: Session, values: dict[bytes, bytes]) -> tuple[str, list[Command]]:
         """The next revision, and the writes that make it. They hold only while Redis is at this one."""
         # Revisions follow the clock, so that none comes twice after Redis has lost the newest.
-        revision = str(max(int(self.revision or 0) + 1, time.time_ns() // 1000))
+        # Where another process's clock has put them ahead of this one, a random step does the same.
+        last, now = int(self.revision or 0), time.time_ns() // 1000
+        revision = str(now if now > last else last + 1 + secrets.randbelow(_LONGEST_STEP))
         key, entry = session.keys[self.kind], msgspec.msgpack.encode((self.revision, list(values)))
         return revision, [
             *hset_all(key, {field: value for field, value in values.items() if value}),
