@@ -9,7 +9,7 @@ from tests.support.direct import Direct
 from tests.support.model import Sent
 from worker.schema.definitions import Definition
 from worker.schema.store_settings import Revised
-from worker.store import upkeep
+from worker.store import removal, upkeep
 from worker.store.history import DAY, HOUR
 
 
@@ -76,3 +76,13 @@ def test_names_that_redis_lost_are_dropped_though_a_writers_clock_was_ahead(dire
     direct.count(shown(arm="lost"))
     direct.do()
     assert {cell[1]: sums[0] for cell, sums in direct.cells("home").items()} == {"a": 1, "b": 1, "lost": 1}
+
+
+def test_a_forgotten_arm_that_is_declared_keeps_its_new_counts_when_it_leaves_the_definition(direct):
+    direct.count(shown())
+    removal.apply_forget(direct.catalog, "home", removal.plan_forget(direct.catalog, "home", "arm", "a"))
+    direct.store.define("home", Definition(arms=("a", "b")))
+    direct.count(shown(), shown())
+    direct.store.define("home", Definition(arms=("b",), half_life="7d"))
+    direct.do()
+    assert direct.cells("home") == {("home", "a", "", ""): (2, 0)}

@@ -122,6 +122,15 @@ class Record(Struct, frozen=True, omit_defaults=True, dict=True):
     def reward_range(self) -> tuple[float, float]:
         return self.definition.reward_range if self.definition else DEFAULT_RANGE
 
+    def with_declared_unforgotten(self) -> "Record":
+        """Declaring an arm ends its `forget`, so its new counts stay if it leaves the definition again."""
+        forgotten = {
+            key: msgspec.structs.replace(each, names=tuple(n for n in each.names if n not in self.arms))
+            for key, each in self.forgotten.items()
+            if each.kind == "arm"
+        }
+        return msgspec.structs.replace(self, forgotten=self.forgotten | forgotten)
+
     def with_paused(self, arm: str, paused: bool) -> "Record":
         arms = self.paused | {arm} if paused else self.paused - {arm}
         if len(arms) > max(len(self.paused), limits.ARMS_PER_EXPERIMENT):

@@ -105,7 +105,7 @@ class Store:
     def edit(self, experiment: str, change: Callable[[Record], Record], is_default: bool = False) -> Record:
         """`change` is called again if another process changes the record meanwhile."""
         with self._editing(experiment) as catalog:
-            return catalog.edit(experiment, change, is_default)
+            return catalog.edit(experiment, lambda old: change(old).with_declared_unforgotten(), is_default)
 
     @contextmanager
     def _editing(self, experiment: str) -> Iterator[Catalog]:
