@@ -5,11 +5,14 @@ import time
 
 import pytest
 
+from tests.support import Site
 from tests.support.direct import Direct
 from tests.support.model import Sent
+from tests.support.waiting import eventually
+from worker.sandbox.servers import Redis
 from worker.schema.definitions import Definition
 from worker.schema.store_settings import Revised
-from worker.store import removal, upkeep
+from worker.store import recount, removal, upkeep
 from worker.store.history import DAY, HOUR
 
 
@@ -61,6 +64,31 @@ def test_a_window_that_grows_while_minutes_become_hours_loses_no_history(direct,
     assert direct.cells("home") == {("home", "a", "", ""): (1, 0)}
 
 
+def test_a_purge_that_stopped_halfway_is_finished_on_a_full_redis(stand_in, monkeypatch):
+    with Redis() as server:
+        direct = Direct(Site("unused:1", server.url).settings)
+        direct.count(shown(), *(shown("junk", str(n)) for n in range(100)))
+        direct.store.client.config_set("maxmemory", 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(recount, "_SECONDS_A_STEP", 0)
+            direct.store.purge("junk")
+        stand_in(direct)
+        eventually(lambda: direct.shard.call("HLEN", direct.shard.keys["names"]), 1, timeout=5)
+
+
+def test_the_journal_is_folded_and_trimmed_after_rediss_clock_has_gone_back(direct, stand_in):
+    ahead = int(time.time() + DAY)
+    for _ in range(5):
+        direct.count(shown())
+    direct.do()
+    folded = direct.shard.read("meta")["folded"]
+    direct.shard.call(
+        "HSET", direct.shard.keys["meta"], "trim_to", folded, "trim_at", ahead, "folded_at", ahead
+    )
+    stand_in(direct)
+    eventually(lambda: direct.shard.call("XLEN", direct.shard.keys["journal"]), 1, timeout=5)
+
+
 def test_names_that_redis_lost_are_dropped_though_a_writers_clock_was_ahead(direct, monkeypatch):
     client, other = direct.store.client, Direct(direct.store.settings)
     with monkeypatch.context() as patch:
@@ -76,6 +104,21 @@ def test_names_that_redis_lost_are_dropped_though_a_writers_clock_was_ahead(dire
     direct.count(shown(arm="lost"))
     direct.do()
     assert {cell[1]: sums[0] for cell, sums in direct.cells("home").items()} == {"a": 1, "b": 1, "lost": 1}
+
+
+def test_the_journal_goes_on_however_long_rediss_clock_is_behind_it(direct):
+    def last_sequence():
+        ((entry_id, _),) = direct.shard.call("XREVRANGE", key, "+", "-", "COUNT", 1)
+        return entry_id.decode().split("-")
+
+    key = direct.shard.keys["journal"]
+    direct.shard.call("XSETID", key, f"{int((time.time() + DAY) * 1000)}-0")
+    for _ in range(3):
+        direct.count(shown())
+        direct.do()
+        milliseconds, sequence = last_sequence()
+        direct.shard.call("XSETID", key, f"{milliseconds}-{int(sequence) + 600_000}")  # as if written
+    assert direct.by_arm("home")[0] == {b"a": b"3"}
 
 
 def test_a_forgotten_arm_that_is_declared_keeps_its_new_counts_when_it_leaves_the_definition(direct):

@@ -60,6 +60,7 @@ class Fold:
         if not self._steps and int(lease.meta["folded"]) <= self._to:
             lease.writes.append(("HSET", lease.keys["meta"], "folded", self._to, "folded_at", int(lease.now)))
             self._trim(lease)
+            journal.keep_ids_in_range(lease.session, self._to)
         lease.commit()
         if not self._steps and not self._is_all:
             self._begin(lease)
@@ -68,7 +69,8 @@ class Fold:
 
     def _trim(self, lease: Lease) -> None:
         """Entries stay for some seconds after they are folded, for the readers that have yet to see them."""
-        if lease.now > float(lease.meta.get("trim_at", 0)):
+        wait = float(lease.meta.get("trim_at", 0)) - lease.now
+        if not 0 <= wait <= _KEPT_SECONDS:  # it is longer only if Redis's clock has gone back
             first_kept = journal.id_text(int(lease.meta.get("trim_to", 0)))
             lease.writes.append(("XTRIM", lease.keys["journal"], "MINID", first_kept))
             next_trim = ("trim_to", self._to, "trim_at", lease.now + _KEPT_SECONDS)

@@ -4,13 +4,16 @@ Writers only append to it. The fold moves it into the stored counts every few se
 process applies it to its own copy as it comes.
 """
 
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import lz4.block
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from redis.exceptions import ResponseError
 
 from worker.bandit.evidence import Ints
 from worker.bandit.groups import run_starts
@@ -116,6 +119,15 @@ def id_at(seconds: float) -> int:
 def append(keys: Keys, entry: Entry, entry_id: int | None = None) -> Command:
     text = "*" if entry_id is None else id_text(entry_id)
     return ("XADD", keys["journal"], text, "entry", msgspec.msgpack.encode(entry))
+
+
+def keep_ids_in_range(session: Session, latest: int) -> None:
+    """While Redis's clock is behind the journal, only the ids' sequence grows. It must fit in its bits."""
+    milliseconds, sequence = divmod(latest, 1 << _SEQUENCE_BITS)
+    if sequence >= 1 << _SEQUENCE_BITS - 1:
+        entry = msgspec.msgpack.encode(Entry(time.time()))
+        with suppress(ResponseError):  # the journal has moved on by itself
+            session.call("XADD", session.keys["journal"], f"{milliseconds + 1}-*", "entry", entry)
 
 
 def read_after(session: Session, entry_id: int) -> Iterator[Appended]:

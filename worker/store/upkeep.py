@@ -75,6 +75,7 @@ def stand_in(catalogs: list[Catalog], stop: threading.Event) -> None:
         for catalog in catalogs:
             with suppress(UnavailableError, UserError):  # the snapshot tells of these
                 folded_at = catalog.shard.call("HGET", catalog.shard.keys["meta"], "folded_at")
-                if int(catalog.shard.call("TIME")[0]) - int(folded_at or 0) > _NEGLECTED_SECONDS:
-                    for chore in (publish, fold, recount_outdated, age):
+                if abs(int(catalog.shard.call("TIME")[0]) - int(folded_at or 0)) > _NEGLECTED_SECONDS:
+                    # A full Redis allows only the first, which finishes the purges that make room.
+                    for chore in (recount_outdated, publish, fold, age):
                         deque(chore(catalog), maxlen=0)
