@@ -11,12 +11,14 @@ import random
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import click
 
 from tests.faults import harms
 from tests.faults.rig import EXPERIMENTS, Feed, children, command, metric, read_counter
 from tests.support import Site, eventually, model
+from tests.support.release import serve_old
 from worker.sandbox.servers import Kafka, Redis
 
 SLICES = 10  # of a round's traffic: the fault begins within the first half and ends within the second
@@ -87,6 +89,30 @@ def footprint(worker, redis):
     }
 
 
+def rolling_upgrade(feed, redis, decisions):
+    """Returns three replicas of this release. The first is killed once, while it converts the store."""
+    site = feed.site
+    old = [serve_old(site) for _ in range(2)]
+    old[0].declare("home", "abcde")
+    feed.send(decisions)
+    eventually(lambda: metric(old[0], "events_read_total"), feed.events)
+    first = site.serve(wait=False)
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(feed.send, decisions)
+        eventually(lambda: command(redis, "HEXISTS", f"{site.settings.namespace}:{{1}}:meta", "hold"))
+        first.kill()
+        sending.result()
+    workers = [site.serve() for _ in range(2)]
+    for replica in old:
+        feed.send(decisions // 10)
+        replica.select_many(10, "home")
+        replica.stop()
+    first.start()
+    feed.check(*workers, first.wait_ready())
+    eventually(lambda: not command(redis, "KEYS", "*}:rows:*"), timeout=120)
+    return [*workers, first]
+
+
 def one_round(feed, steady, goal, harm, victim, rng):
     begin, end, pause = (
         rng.randrange(SLICES // 2),
@@ -122,10 +148,12 @@ def main(events, faults, seed, shards):
         feed = ChurningFeed(site, seed)
         for topic in ("impressions", "rewards"):
             site.create_topic(topic)
-        # One replica is never harmed itself: only a process that lives long can show a leak.
-        steady, *others = workers = [site.serve() for _ in range(3)]
-        steady.declare("home", "abcde")
         try:
+            # One replica is never harmed itself: only a process that lives long can show a leak.
+            steady, *others = workers = rolling_upgrade(feed, redis, events // faults // 4)
+            click.echo(
+                f"    {time.monotonic() - began:5.0f} s  {'upgrade from 0.1.0':22} {feed.events:9,} exact"
+            )
             for number, (kind, harm) in enumerate(plan, 1):
                 victim = {"replica": rng.choice(others), "redis": redis, "kafka": kafka}[kind]
                 one_round(feed, steady, events * number // faults, harm, victim, rng)
@@ -142,7 +170,7 @@ def main(events, faults, seed, shards):
             feed.check(*(worker.wait_ready() for worker in workers))
             assert metric(steady, "process_restarts_total") == 0
         except Exception:
-            for worker in workers:
+            for worker in site.workers:
                 click.echo(f"\nThe log of {worker.url} ends:\n{worker.log[-5000:]}", err=True)
             raise
     click.echo(
