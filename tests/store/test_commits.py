@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tests.support import model
 from tests.support.direct import Direct
 from tests.support.model import Sent
+from worker.errors import UnavailableError
 from worker.store import fold, publish, removal, upkeep
 from worker.store.history import DAY
 from worker.store.lease import BusyError, leased
@@ -76,6 +77,18 @@ def test_a_live_holder_keeps_the_lease(direct):
     other = Direct(direct.store.settings)
     with leased(direct.shard), pytest.raises(BusyError), leased(other.shard, patience=0.1):
         pass
+
+
+def test_a_writer_that_a_full_redis_refuses_gives_the_lease_back(direct):
+    other, client = Direct(direct.store.settings), direct.store.client
+    client.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(UnavailableError, match="maxmemory"):
+            direct.count(shown())
+        with leased(other.shard, patience=0):
+            pass
+    finally:
+        client.config_set("maxmemory", 0)
 
 
 def test_a_purged_experiments_blocks_go_to_the_next_with_nothing_left_in_them(direct):

@@ -95,6 +95,18 @@ def test_a_reward_is_kept_to_its_last_digit(direct):
     assert direct.cells("home") == {("home", "a", "", ""): (1, 19.99), ("home", "b", "", ""): (1, 0.1)}
 
 
+@pytest.mark.parametrize("days", [-400, 400])
+def test_reports_far_from_their_arrival_keep_their_times_and_amounts(direct, days):
+    at, now = days * 86400 + 0.123, int(time.time())
+    direct.count(shown(1, at), shown(2, at, "b"), paid(3, at + HOUR, 0.1), clock=now)
+    direct.count(paid(1, at + HOUR), paid(2, at + HOUR + 0.001), shown(3, at, "c"), clock=now)
+    assert {cell[1]: sums for cell, sums in direct.cells("home").items()} == {
+        "a": (1, 1),
+        "b": (1, 0),
+        "c": (1, 0.1),
+    }
+
+
 def test_one_id_in_two_experiments_is_two_decisions(direct):
     direct.count(
         shown(1), Sent("impressions", NOW, {"experiment": "shop", "decision_id": 1, "arm": "a"}), paid(1)
@@ -108,7 +120,7 @@ def test_an_id_reported_without_end_takes_no_more_room(direct):
         *(each for n in range(1000) for each in (shown("undefined", n), paid("undefined", n, n / 2000)))
     )
     assert direct.cells("home") == {("home", "a", "", ""): (1, 999 / 2000)}
-    assert sum(map(len, direct.store.client.hvals(direct.shard.keys["joins"]))) <= 12 * 2 * 22
+    assert sum(map(len, direct.store.client.hvals(direct.shard.keys["joins"]))) <= 12 * 2 * 20
 
 
 def test_a_reward_is_unmatched_once_its_window_has_closed(direct):

@@ -174,9 +174,11 @@ class Ingest:
     def _count(self, batch: Batch, targets: Targets) -> None:
         stamp(batch, [targets[partition].clock for partition in batch.partitions], time.time())
         for offsets in self._offsets:
-            left = targets
-            for rows in offsets.writer.chunks(batch):
-                reach = self._reach(batch, int(rows[-1]) + 1 if len(rows) else 0, left)
+            chunks, left = offsets.writer.chunks(batch), targets
+            for rows, done in zip(
+                chunks, [*(int(each[0]) for each in chunks[1:]), len(batch.events)], strict=True
+            ):
+                reach = self._reach(batch, done, left)
                 moves = offsets.ahead_of(reach)
                 unread = rows[reached(batch, rows, offsets.positions)]
                 offsets.writer.ingest(batch, unread, offsets.moves(moves), self._dead_letters.send)

@@ -1,7 +1,7 @@
 """A batch into one shard: refuse what must be refused, then count the rest and move the offsets together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -57,11 +57,10 @@ class ShardWriter:
         self.needs_sweep = False
         self._failed_commits = 0
 
-    def chunks(self, batch: Batch) -> Iterator[Ints]:
-        """All the batch's rows, as many at a time as one commit should take; at least one chunk."""
-        work = np.flatnonzero(self._is_mine(batch, slice(None)) | (batch.events["kind"] == BAD))
-        firsts = [some[0] for some in np.array_split(work, len(work) // _EVENTS_A_COMMIT + 1)[1:]]
-        return iter(np.split(np.arange(len(batch.events)), firsts))
+    def chunks(self, batch: Batch) -> list[Ints]:
+        """The rows that concern this shard, as many at a time as one commit should take; at least one chunk."""
+        rows = np.flatnonzero(self._is_mine(batch, slice(None)) | (batch.events["kind"] == BAD))
+        return np.array_split(rows, len(rows) // _EVENTS_A_COMMIT + 1)
 
     def ingest(
         self, batch: Batch, rows: Ints, moves: dict[str, Move], dead_letter: Callable[[Batch, Refusals], None]

@@ -62,7 +62,7 @@ def count(
         deltas = journal.merged(deltas)
         is_cut = catalog.cut_edges.locate(deltas)[1]
         counted, cut = journal.pack(deltas.compress(~is_cut)), journal.pack(deltas.compress(is_cut))
-        lease.writes.append(journal.append(lease.keys, Entry(now, counted, cut, journal.pack(delays))))
+        lease.writes.append(journal.append(lease.keys, Entry(lease.now, counted, cut, journal.pack(delays))))
     lease.writes += [
         ("HINCRBY", lease.keys["counters"], name, amount) for name, amount in added.items() if amount
     ]

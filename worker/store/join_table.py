@@ -1,6 +1,6 @@
 """The join state: the reports of recent decisions, as a linear hash table inside one Redis hash.
 
-Each field of the hash is a *bucket*: a dozen rows of 22 bytes end to end. So a decision needs no key or
+Each field of the hash is a *bucket*: a dozen rows of 20 bytes end to end. So a decision needs no key or
 field of its own. Rows that have expired are left out whenever their bucket is written, and a sweep visits
 the buckets that no event does.
 """
@@ -23,19 +23,19 @@ ROW = np.dtype(
     [
         ("key", "<u8"),  # its low bits choose the bucket
         ("retained_from", "<u4"),
-        ("second", "<u4"),
         ("value", "<u4"),  # an impression's cell, or a reward as a 32-bit float
-        ("bits", "<u2"),  # the millisecond, and these flags
+        ("bits", "<u4"),  # how many milliseconds before the end of that second the report is dated; and flags
     ]
 )
-_MILLISECOND = (1 << 10) - 1
-_REWARD, _FIRST, _WAITING = 1 << 10, 1 << 11, 1 << 12
+_AGE = (1 << 26) - 1
+_REWARD, _FIRST, _WAITING = 1 << 26, 1 << 27, 1 << 28
 # The impression was written by format 1, and its cell is counted from its experiment's first cell.
-MIGRATED = 1 << 13
-# The row is no report. It adds eight bytes, in `second` and `value`, to the report before it, and its
-# millisecond says what they are. So far there is one kind: a reward that a 32-bit float cannot hold.
-_EXTENSION = 1 << 14
-_EXACT_REWARD = _EXTENSION | 0
+MIGRATED = 1 << 29
+# The row is no report. It holds in `value` what did not fit in the report before it, and its other bits say
+# what that is: the second of a time too far from `retained_from`, whose millisecond is then the report's age;
+# or the low half of a 64-bit reward, whose high half is then the report's `value`.
+_EXTENSION = 1 << 31
+_SECOND, _LOW_HALF = _EXTENSION | 0, _EXTENSION | 1
 
 _SMALLEST = 64  # buckets
 _MOST_ROWS, _FEWEST_ROWS = 12, 9  # in an average bucket
@@ -45,39 +45,55 @@ _FILTER_BITS = 18
 
 
 def encode(reports: Reports) -> Rows:
-    rows, is_reward = np.empty(len(reports), ROW), reports["is_reward"]
+    rows, is_reward, times = np.empty(len(reports), ROW), reports["is_reward"], reports["time"]
     rows["key"], rows["retained_from"] = reports["key"], reports["retained_from"]
-    rows["second"], milliseconds = np.divmod(reports["time"], 1000)
+    ages = _end_of_second(rows) - times
+    far = np.flatnonzero((ages < 0) | (ages > _AGE))
+    ages[far] = times[far] % 1000
     rows["bits"] = (
-        milliseconds + _REWARD * is_reward + _FIRST * reports["is_first"] + _WAITING * reports["is_waiting"]
+        ages + _REWARD * is_reward + _FIRST * reports["is_first"] + _WAITING * reports["is_waiting"]
     )
     rounded = reports["reward"].astype("<f4")
     rows["value"] = np.where(is_reward, rounded.view("<u4"), reports["cell"])
-    if not len(inexact := np.flatnonzero(rounded != reports["reward"])):
+    inexact = np.flatnonzero(rounded != reports["reward"])
+    low_halves, rows["value"][inexact] = reports["reward"][inexact].view("<u4").reshape(-1, 2).T
+    if not len(extended := np.append(far, inexact)):
         return rows
-    extensions = rows.take(inexact)
-    extensions["second"], extensions["value"] = reports["reward"][inexact].view("<u4").reshape(-1, 2).T
-    extensions["bits"] = _EXACT_REWARD
-    return np.insert(rows, inexact + 1, extensions)
+    extensions = rows.take(extended)
+    extensions["value"] = np.append(times[far] // 1000, low_halves)
+    extensions["bits"] = np.repeat([_SECOND, _LOW_HALF], [len(far), len(inexact)])
+    return np.insert(rows, extended + 1, extensions)
 
 
-def decode(rows: Rows, first_cells: Callable[[NDArray[np.uint64]], Ints]) -> Reports:
+def decode(stored: Rows, first_cells: Callable[[NDArray[np.uint64]], Ints]) -> Reports:
     """`first_cells` says, for the keys of migrated rows, where their experiments' cells begin."""
-    reports, bits = np.zeros(len(rows), REPORT), rows["bits"]
+    is_report = stored["bits"] < _EXTENSION
+    rows, report_of = stored.compress(is_report), is_report.cumsum() - 1
+    reports, bits, values = np.zeros(len(rows), REPORT), rows["bits"], rows["value"]
     reports["key"], reports["retained_from"] = rows["key"], rows["retained_from"]
-    reports["time"] = rows["second"] * np.int64(1000) + (bits & _MILLISECOND)
+    reports["time"] = _end_of_second(rows) - (bits & _AGE)
     for name, flag in (("is_reward", _REWARD), ("is_first", _FIRST), ("is_waiting", _WAITING)):
         reports[name] = bits & flag
     is_reward = reports["is_reward"]
-    reports["reward"][is_reward] = rows["value"][is_reward].view("<f4")
-    reports["cell"] = rows["value"] * ~is_reward
+    reports["cell"] = values * ~is_reward
     if len(migrated := np.flatnonzero(bits & MIGRATED)):
-        reports["cell"][migrated] = rows["value"][migrated] + first_cells(rows["key"][migrated])
-    exact = np.flatnonzero(bits == _EXACT_REWARD)
-    reports["reward"][exact - 1] = np.column_stack([rows["second"][exact], rows["value"][exact]]).view("<f8")[
+        reports["cell"][migrated] = values[migrated] + first_cells(rows["key"][migrated])
+
+    is_second, is_low_half = stored["bits"] == _SECOND, stored["bits"] == _LOW_HALF
+    far, inexact = report_of[is_second], report_of[is_low_half]
+    reports["time"][far] = stored["value"][is_second] * np.int64(1000) + (bits[far] & _AGE)
+    is_rounded = is_reward.copy()
+    is_rounded[inexact] = False
+    reports["reward"][is_rounded] = values[is_rounded].view("<f4")
+    reports["reward"][inexact] = np.column_stack([stored["value"][is_low_half], values[inexact]]).view("<f8")[
         :, 0
     ]
-    return reports.compress(bits & _EXTENSION == 0)
+    return reports
+
+
+def _end_of_second(rows: Rows) -> Ints:
+    milliseconds: Ints = rows["retained_from"] * np.int64(1000) + 999
+    return milliseconds
 
 
 def _bucket_of(keys: NDArray[Any], size: int) -> NDArray[np.uint32]:
@@ -191,5 +207,5 @@ class JoinTable:
             self._lease.writes.append(bulk.command("HDEL", key, self._buckets[is_empty]))
 
 
-def _flagged(bits: NDArray[np.uint16], flag: int) -> int:
+def _flagged(bits: NDArray[np.uint32], flag: int) -> int:
     return int(np.count_nonzero(bits & flag))

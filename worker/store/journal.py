@@ -43,7 +43,7 @@ _ENTRIES_AT_ONCE = 25
 class Entry(msgspec.Struct, omit_defaults=True):
     """Its rows are packed by `pack`."""
 
-    time: float  # by its writer's clock
+    time: float  # of deltas, by Redis's clock, so that no writer's wrong clock can fade the sums
     deltas: bytes = b""
     cut_deltas: bytes = b""  # these go into the history only
     delays: bytes = b""

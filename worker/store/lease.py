@@ -8,9 +8,9 @@ when a waiting process may take the lease from one that seems to be dead.
 import random
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from redis import RedisError
+import redis
 
 from worker.errors import UnavailableError
 from worker.store.session import Command, Session, StaleError, compare_and_write, new_token, text_hash
@@ -18,7 +18,8 @@ from worker.store.shard import Shard
 
 PATIENCE = 3.0
 _TERM = 2
-_LONGEST_PAUSE = 0.008
+_LONGEST_PAUSE = 0.02
+_UNREACHABLE = (redis.ConnectionError, redis.TimeoutError, OSError)
 
 
 class BusyError(UnavailableError):
@@ -56,8 +57,7 @@ class Lease:
         return None if found == self._token else found
 
     def release(self) -> None:
-        release = compare_and_write([(self._key, "holder", self._token)], [("UNLINK", self._key)], True)
-        self.session.pipeline(("UNWATCH",), release)
+        self.session.pipeline(("UNWATCH",), _release(self._key, self._token))
 
     def _renewal(self) -> Command:
         """The token changes with each commit, so a Redis that has lost a commit has lost the lease too."""
@@ -83,18 +83,31 @@ def leased(
     shard: Shard, patience: float = PATIENCE, term: int = _TERM, even_if_full: bool = False
 ) -> Iterator[Lease]:
     """Waits up to `patience` seconds for the lease. Others then wait `term` seconds for each commit."""
-    with shard.session() as session:
-        lease = Lease(session, term, even_if_full)
-        try:
+    lease = None
+    try:
+        with shard.session() as session:
+            lease = Lease(session, term, even_if_full)
             _acquire(lease, shard, time.monotonic() + patience)
             yield lease
-        except (RedisError, OSError):
-            shard.abandoned_lease = lease.id
-            raise
-        except (Exception, GeneratorExit):
             lease.release()
-            raise
-        lease.release()
+    except BaseException as error:
+        if lease and not isinstance(error, BusyError):
+            _give_back(shard, lease.id, is_reachable=not isinstance(error.__cause__, _UNREACHABLE))
+        raise
+
+
+def _give_back(shard: Shard, lease_id: str, is_reachable: bool) -> None:
+    """After a failure, when neither the connection nor the last token can be relied on."""
+    shard.abandoned_lease = lease_id
+    if is_reachable:
+        with suppress(UnavailableError), shard.session() as session:
+            key = session.keys["lease"]
+            if (holder := (session.call("HGET", key, "holder") or b"").decode()).startswith(lease_id):
+                session.call(*_release(key, holder))
+
+
+def _release(key: str, token: str) -> Command:
+    return compare_and_write([(key, "holder", token)], [("UNLINK", key)], even_if_full=True)
 
 
 def _acquire(lease: Lease, shard: Shard, deadline: float) -> None:

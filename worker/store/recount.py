@@ -83,7 +83,7 @@ def free(catalog: Catalog, lease: Lease, cells: Ints) -> None:
 
 
 def _recount(catalog: Catalog, lease: Lease, experiment: str, blocks: list[int]) -> None:
-    counts, names, record, now = Counts(), catalog.names, catalog[experiment], time.time()
+    counts, names, record, now = Counts(), catalog.names, catalog[experiment], lease.now
     counts.load(lease.session, blocks)
     before = counts.blocks["sums"][blocks][..., TOTALS]
     counts.blocks["sums"][blocks] = 0
