@@ -176,6 +176,8 @@ def test_a_rolling_upgrade_keeps_selecting_and_loses_no_pause(make_feed, redis):
     old = serve_old(site)
     old.declare("menu", "abcd")
     old.declare("gone", "ab")
+    feed.send()
+    wait_for_old(feed, old)
     with feed.flowing(), selecting(old, "menu"):
         new = site.serve(wait=False)
         pause(old, "menu", "a")
