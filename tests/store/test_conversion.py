@@ -12,6 +12,7 @@ from tests.support.release import fill_old
 from worker.schema.definitions import Definition
 from worker.store import history, removal
 from worker.store.counts import FADED, RECENCY, Counts
+from worker.store.follower import Follower
 from worker.store.migration import retirement, steps
 
 HOUR, DAY = 3600, 86400
@@ -115,3 +116,14 @@ def test_retirement_leaves_only_format_2_and_mends_the_documented_hashes(site, m
     left = {key.decode() for key in client.keys(f"{site.settings.namespace}:*")}
     assert {key for key in left if ":v2:" not in key} == {keys.marker, *keys.by_arm("e")}
     assert direct.by_arm("e") == [{b"a": b"1"}, {b"a": b"1"}]
+
+
+def test_a_reader_of_a_converted_store_notices_that_redis_is_emptied_at_once(site):
+    fill_old(site, [shown(time.time())])
+    time.sleep(1 - time.time() % 1)  # so that all which follows is in one second
+    direct = upgraded(site)
+    follower = Follower(direct.catalog)
+    follower.poll()
+    direct.store.client.unlink(*direct.store.client.keys(f"{site.settings.namespace}:*"))
+    direct.count(shown(time.time()))
+    assert follower.poll().counts.blocks["sums"][..., 0].sum() == 1

@@ -11,7 +11,7 @@ from worker.store.session import Command, Session, hset_all, new_token
 
 Identity = dict[str, str]
 # `imported` tells one import from another, and `replaces` has the ids of the stores that imports replaced.
-# `beside` is the id of the store of format 1 that this one was made from, for as long as both stand.
+# `beside` is the `format1.origin` of the shard that this one was made from, for as long as both stand.
 _FIELDS = ("format", "id", "shards", "spread", "start", "imported", "replaces", "beside")
 
 
@@ -66,7 +66,9 @@ def as_imported(new: Identity, replaced_meta: dict[str, str]) -> Identity:
 
 def begin_journal(session: Session, at_least: int = 0) -> list[Command]:
     """The writes that give a shard an empty journal, all of which is folded and published."""
-    first = max(journal.id_at(int(session.call("TIME")[0])), at_least)
+    # To the millisecond: a reader would take a journal that begins as the last one did for the same.
+    seconds, microseconds = map(int, session.call("TIME"))
+    first = max(journal.id_at(seconds + microseconds / 1e6), at_least)
     return [
         ("UNLINK", session.keys["journal"]),
         journal.append(session.keys, journal.Entry(time.time()), first),

@@ -108,9 +108,19 @@ def announcement(marker: Marker) -> Marker:
     return {"version": str(version), "config": new_token()}
 
 
-def empty_shard(keys: Keys, old_id: str, shards: str) -> list[Command]:
-    """The writes that make a held shard of format 1 with nothing in it."""
-    identity = {"format": FORMAT, "id": old_id, "shards": shards, "born": new_token()}
+def origin(marker: Marker) -> str:
+    """The store's id, and a token that is new each time that the shard is made."""
+    return f"{marker['id']} {marker['born']}"
+
+
+def is_rebuilt(marker: Marker, since: str) -> bool:
+    """Whether old replicas have put the store of that origin back into an emptied Redis."""
+    return since.startswith(f"{marker['id']} ") and since != origin(marker)
+
+
+def empty_shard(keys: Keys, since: str, shards: str) -> list[Command]:
+    """The writes that put back the store of that origin as a held shard with nothing in it."""
+    identity = {"format": FORMAT, "id": since.split()[0], "shards": shards, "born": new_token()}
     return hset_all(keys.marker, identity | announcement({}) | HOLD)
 
 

@@ -70,6 +70,7 @@ def _step(store: Store, index: int, bridge: Bridge) -> bool:
             return True
     if is_open:
         identity = {field: catalog.identity[field] for field in new_identity(1, False)}
+        identity["beside"] = catalog.identity.get("beside", "")
         upgrade.upgrade(store.client, identity, [catalog.shard], lambda: None)
     elif "retiring" in marker:
         retirement.delete_old_keys(catalog)

@@ -83,10 +83,18 @@ def _convert(shard: Shard, lease: Lease, identity: Identity, beat: Callable[[], 
         lease.writes += hset_all(carried, page)
         lease.commit()
     window = shard.settings.store_defaults()["attribution_window"]
-    meta = new_meta(marker) | Converter(lease, window, beat).convert(definitions, _pages(session))
+    converter = Converter(lease, window, beat)
+    if format1.is_rebuilt(marker, identity.get("beside", "")):
+        # Old replicas may have counted without the latest that operators said. Ingest counts it all anew.
+        for name in format1.experiments(session):
+            lease.writes += [("UNLINK", key) for key in format1.by_arm(keys, name)]
+            lease.commit()
+        meta = converter.convert(definitions, ())
+    else:
+        meta = new_meta(marker) | converter.convert(definitions, _pages(session))
     if not format1.is_held(now := format1.read_marker(session)) or now["born"] != marker["born"]:
         raise StaleError("release 0.1.0 has imported another store during the upgrade")
-    lease.writes += hset_all(keys["meta"], meta | identity | {"beside": marker["id"]})
+    lease.writes += hset_all(keys["meta"], meta | identity | {"beside": format1.origin(marker)})
     lease.writes += begin_journal(session)
     lease.commit()
 
