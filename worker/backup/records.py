@@ -16,7 +16,18 @@ import msgspec
 import structlog
 from xxhash import xxh3_128_hexdigest
 
-from worker.schema.facts import STORE, Fact, Facts, Subject, parse_key, purge_of, record_of, settings_of
+from worker.schema.facts import (
+    PURGE,
+    STORE,
+    Fact,
+    Facts,
+    Subject,
+    merge,
+    parse_key,
+    purge_of,
+    record_of,
+    settings_of,
+)
 from worker.schema.store_settings import in_force
 from worker.settings import Settings
 
@@ -132,3 +143,5 @@ class Contents:
         _check(experiment, subject, fact)
         facts = self._latest[experiment].setdefault(entry.store, {})
         facts[subject] = max(fact, facts.get(subject, fact))
+        if subject == PURGE:  # what it voids need not be remembered
+            self._latest[experiment][entry.store] = merge(facts, {})

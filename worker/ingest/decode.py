@@ -166,7 +166,7 @@ class Decoder:
             rows = np.flatnonzero(of_topic[events["partition"]] & (events["kind"] != BAD))
             kinds = self._kinds.get(topic, BAD)
             events["kind"][rows] = self._read_types(batch, rows, kinds) if isinstance(kinds, dict) else kinds
-        if self._cells.size > _REMEMBERED_BYTES:
+        if self._cells.size > _REMEMBERED_BYTES or self._cells.seen.purged > len(self._cells.seen) // 4:
             self._cells = _Cells()
         cells, batch.cells = self._cells, self._cells.seen
         for kind, shape in self._shapes.items():

@@ -55,6 +55,8 @@ class Lookup:
         for at in changed:
             record = self._catalog[name := experiments.listed[at]]
             salt = xxh3_64_intdigest(name.encode(), record.purge)
+            if at < known and self.is_mine[at] and salt != self.rules[at]["salt"]:
+                self._cells.purged += int((self._cells.experiment_of == at).sum())
             self.rules[at] = (salt, *record.reward_range, bool(record.forgotten))
             if record.purged_before != self._purged.get(at, {}):
                 self._purged[at] = record.purged_before

@@ -73,7 +73,7 @@ class Offsets:
             }
             return replace(record, purged_before=moved(record.purged_before), forgotten=forgotten)
 
-        for name, record in list(self.catalog.records.items()):
+        for name, record in self.catalog.records():
             if (record.purged_before or record.forgotten) and updated(record) != record:
                 self.catalog.edit(name, updated)
 

@@ -58,7 +58,7 @@ class ShardWriter:
         self._failed_commits = 0
 
     def chunks(self, batch: Batch) -> list[Ints]:
-        """The rows that concern this shard, as many at a time as one commit should take; at least one chunk."""
+        """The rows that concern this shard, a commit's worth at a time; at least one chunk."""
         rows = np.flatnonzero(self._is_mine(batch, slice(None)) | (batch.events["kind"] == BAD))
         return np.array_split(rows, len(rows) // _EVENTS_A_COMMIT + 1)
 

@@ -164,6 +164,7 @@ class SeenCells(list[Cell]):
         # By cell, as of the last `index_new`: its place in `experiments`, and whether it names an arm.
         self.experiment_of: NDArray[np.intp] = np.zeros(1, np.intp)
         self.has_arm: NDArray[np.bool_] = np.zeros(1, bool)
+        self.purged = 0  # how many are of experiments that have been purged since
 
     def index_new(self) -> None:
         if new := self[len(self.has_arm) :]:

@@ -47,7 +47,7 @@ def key_of(experiment: str, subject: Subject) -> bytes:
 
 def parse_key(key: bytes) -> tuple[str, Subject]:
     experiment, kind, item = _decode_key(key)
-    return experiment, Subject(kind, item)
+    return experiment, PURGE if (kind, item) == PURGE else Subject(kind, item)
 
 
 def merge(mine: Facts, theirs: Facts) -> Facts:

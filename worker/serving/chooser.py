@@ -94,6 +94,10 @@ class SegmentChooser:
         if not self._unflushed and not self._flushed:
             self._context.busy.discard(self)
 
+    @property
+    def has_view(self) -> bool:
+        return self._view is not None
+
     def drop_view(self) -> None:
         """Frees all that grows with the number of arms. The next choice makes a new view."""
         self.outdate()

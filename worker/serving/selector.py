@@ -95,7 +95,8 @@ class Selector:
         """Thousands of arms in each of a thousand segments would otherwise take a gigabyte."""
         arms = len(chooser.experiment.arms)
         self._arms_in_views += arms - self._views.pop(chooser, 0)
-        while self._arms_in_views > _ARMS_IN_VIEWS and self._views:
+        # One that has no view any more may be of a purged experiment, which this would keep in memory.
+        while self._views and (self._arms_in_views > _ARMS_IN_VIEWS or not next(iter(self._views)).has_view):
             oldest, freed = self._views.popitem(last=False)
             oldest.drop_view()
             self._arms_in_views -= freed

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +16,7 @@ import structlog
 from worker.schema import facts as said
 from worker.schema.batch import Cutoffs, cutoffs_at, parse_positions
 from worker.schema.definitions import UNDECLARED, Record
-from worker.schema.facts import STORE, Fact, Facts
+from worker.schema.facts import PURGE, STORE, Fact, Facts
 from worker.schema.limits import ARMS_PER_EXPERIMENT
 from worker.schema.store_settings import Stored, Windows, in_force
 from worker.store import identity as identities
@@ -37,6 +38,11 @@ class Caps(NamedTuple):
     cells: int
 
 
+@lru_cache(maxsize=256)
+def _purged(purge: Fact) -> Record:
+    return said.record_of({PURGE: purge})
+
+
 class Catalog:
     """Hold `lock` to use `names`, `facts` or a set from `watch`, if other threads use the catalog too."""
 
@@ -44,8 +50,9 @@ class Catalog:
         self.shard, self.identity = shard, identity
         self.lock = threading.RLock()
         # By experiment: the latest facts that this process has seen, and the record that they make.
+        # Purges pile up, so a record of nothing but a purge is not kept.
         self.facts: dict[str, Facts] = {}
-        self.records: dict[str, Record] = {}
+        self._records: dict[str, Record] = {}
         self.in_force = in_force({}, shard.settings.store_defaults())
         self.windows = Windows(self.in_force.attribution_window, {})
         self.names = Names()
@@ -56,7 +63,14 @@ class Catalog:
         self._watchers: list[set[str]] = []
 
     def __getitem__(self, experiment: str) -> Record:
-        return self.records.get(experiment, UNDECLARED)
+        if record := self._records.get(experiment):
+            return record
+        purge = self.facts.get(experiment, {}).get(PURGE)
+        return _purged(purge) if purge else UNDECLARED
+
+    def records(self) -> Iterator[tuple[str, Record]]:
+        """Of each experiment about which anything was said."""
+        return ((name, self[name]) for name in list(self.facts) if name != STORE)
 
     @property
     def stored_settings(self) -> Stored:
@@ -235,14 +249,20 @@ class Catalog:
     def _learn(self, facts: dict[str, Facts]) -> None:
         changed = [name for name, some in facts.items() if some != self.facts.get(name, {})]
         for name, some in facts.items():
-            (self._unsaved.discard if some == self._stored.get(name, {}) else self._unsaved.add)(name)
+            if some == self._stored.get(name, {}):
+                self._unsaved.discard(name)
+                self._stored[name] = some  # one copy is enough
+            else:
+                self._unsaved.add(name)
         for name in changed:
             self.facts[name] = facts[name]
             if name == STORE:
                 self.in_force = in_force(self.stored_settings, self.shard.settings.store_defaults())
                 self.windows = Windows(self.in_force.attribution_window, self.stored_settings)
+            elif facts[name].keys() - {PURGE}:
+                self._records[name] = said.record_of(facts[name])
             else:
-                self.records[name] = said.record_of(facts[name])
+                self._records.pop(name, None)
         self._changed({}, changed)
 
     def _pull_names(self, session: Session) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from worker.bandit.evidence import Ints
+from worker.bandit.evidence import Floats, Ints
 from worker.bandit.groups import run_starts
 from worker.store.counts import CELLS_A_BLOCK
 from worker.store.cuts import CutEdges
@@ -72,6 +72,13 @@ def into_buckets(deltas: Rows, ages: Ages, cuts: CutEdges) -> Rows:
     rows["second"] *= rows["second"] <= ages.latest
     rows["second"] = np.maximum(field_ids(rows, ages) >> 32, cuts.locate(rows)[0])
     return merged(rows)
+
+
+def middles(buckets: Rows, widths: Ints | int, now: float) -> Floats:
+    """When the impressions of these minutes or hours are taken to have been."""
+    starts = buckets["second"].astype(np.intp)
+    seconds: Floats = (starts + np.minimum(starts + widths, now)) // 2
+    return seconds
 
 
 def field_ids(buckets: Rows, ages: Ages) -> Ints:

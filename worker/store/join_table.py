@@ -30,7 +30,7 @@ ROW = np.dtype(
 _AGE = (1 << 26) - 1
 _REWARD, _FIRST, _WAITING = 1 << 26, 1 << 27, 1 << 28
 # The impression was written by format 1, and its cell is counted from its experiment's first cell.
-MIGRATED = 1 << 29
+_MIGRATED = 1 << 29
 # The row is no report. It holds in `value` what did not fit in the report before it, and its other bits say
 # what that is: the second of a time too far from `retained_from`, whose millisecond is then the report's age;
 # or the low half of a 64-bit reward, whose high half is then the report's `value`.
@@ -44,7 +44,7 @@ _PASSES_A_WINDOW = 4
 _FILTER_BITS = 18
 
 
-def encode(reports: Reports) -> Rows:
+def encode(reports: Reports, is_migrated: bool = False) -> Rows:
     rows, is_reward, times = np.empty(len(reports), ROW), reports["is_reward"], reports["time"]
     rows["key"], rows["retained_from"] = reports["key"], reports["retained_from"]
     ages = _end_of_second(rows) - times
@@ -53,6 +53,8 @@ def encode(reports: Reports) -> Rows:
     rows["bits"] = (
         ages + _REWARD * is_reward + _FIRST * reports["is_first"] + _WAITING * reports["is_waiting"]
     )
+    if is_migrated:
+        rows["bits"][~is_reward] |= _MIGRATED
     rounded = reports["reward"].astype("<f4")
     rows["value"] = np.where(is_reward, rounded.view("<u4"), reports["cell"])
     inexact = np.flatnonzero(rounded != reports["reward"])
@@ -76,7 +78,7 @@ def decode(stored: Rows, first_cells: Callable[[NDArray[np.uint64]], Ints]) -> R
         reports[name] = bits & flag
     is_reward = reports["is_reward"]
     reports["cell"] = values * ~is_reward
-    if len(migrated := np.flatnonzero(bits & MIGRATED)):
+    if len(migrated := np.flatnonzero(bits & _MIGRATED)):
         reports["cell"][migrated] = values[migrated] + first_cells(rows["key"][migrated])
 
     is_second, is_low_half = stored["bits"] == _SECOND, stored["bits"] == _LOW_HALF

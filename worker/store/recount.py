@@ -89,8 +89,8 @@ def _recount(catalog: Catalog, lease: Lease, experiment: str, blocks: list[int])
     counts.blocks["sums"][blocks] = 0
     for period, buckets in history.read(lease.session, blocks):
         buckets = buckets.compress(~catalog.cut_edges.locate(buckets)[1])
-        if period.width != FOREVER:  # a bucket's impressions are taken to be in its middle
-            buckets["second"] = (buckets["second"] + np.minimum(buckets["second"] + period.width, now)) // 2
+        if period.width != FOREVER:
+            buckets["second"] = history.middles(buckets, period.width, now)
         counts.add(buckets, now, names.half_lives)
     change = (counts.blocks["sums"][blocks][..., TOTALS] - before).reshape(-1, 3)
     deltas = journal.deltas_of(cells_in(blocks), np.zeros(len(change), np.intp), *change.T, 0)

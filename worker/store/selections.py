@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from worker.schema.batch import Cell
-from worker.schema.definitions import UNDECLARED
 from worker.store import journal
 from worker.store.admission import Admission
 from worker.store.catalog import Catalog
@@ -103,8 +102,8 @@ class Flusher:
 
     def _since_purge(self) -> list[Selected]:
         """A selection from before a purge would bring its experiment back."""
-        records = self._catalog.records
-        return [each for each in self.waiting if records.get(each.cell[0], UNDECLARED).purge <= each.purge]
+        purges = {name: self._catalog[name].purge for name in {each.cell[0] for each in self.waiting}}
+        return [each for each in self.waiting if purges[each.cell[0]] <= each.purge]
 
 
 def forget_old_writers(lease: Lease) -> None:

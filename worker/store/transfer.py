@@ -111,7 +111,7 @@ def export_store(settings: Settings, path: Path) -> int:
 
 
 def _experiments(catalog: Catalog) -> set[str]:
-    return {name for name, record in catalog.records.items() if record.definition} | catalog.names.live.keys()
+    return {name for name, record in catalog.records() if record.definition} | catalog.names.live.keys()
 
 
 def _read(path: Path) -> Iterator[Any]:

@@ -37,7 +37,9 @@ class Bridge:
         old = {name.decode(): revision for page in pages for name, revision in page.items()}
         with catalog.lock:
             catalog.sync_on(session)
-            found = {name: (old.get(name), catalog[name]) for name in old.keys() | catalog.records.keys()}
+            found = {
+                name: (old.get(name), catalog[name]) for name in old.keys() | dict(catalog.records()).keys()
+            }
         for name, state in found.items():
             if self._seen.get(name) != state:
                 carry(catalog, session, name)

@@ -118,8 +118,7 @@ class OldExperiment:
 
         counts, counted = Counts(), buckets.copy()
         counts.reserve(blocks)
-        # A bucket's impressions are taken to be in its middle.
-        counted["second"] = (buckets["second"] + np.minimum(buckets["second"] + widths, now)) // 2
+        counted["second"] = history.middles(buckets, widths, now)
         counts.add(counted[~is_cut], now, np.full(blocks, self._record.half_life))
         counts.blocks["sums"][..., TOTALS] = totals.reshape(blocks, CELLS_A_BLOCK, -1)
         counts.blocks["selections"] = tables[b"s"].by_number(size).reshape(blocks, CELLS_A_BLOCK, -1)

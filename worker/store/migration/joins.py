@@ -22,7 +22,7 @@ from worker.bandit.evidence import Floats, Ints
 from worker.bandit.groups import run_starts
 from worker.schema.timestamps import record_times
 from worker.store.join import REPORT, Reports
-from worker.store.join_table import _EXTENSION, _REWARD, MIGRATED, ROW, encode
+from worker.store.join_table import ROW, encode
 
 _HEAD = np.dtype([("key", "<u8"), ("retained_from", "<u4"), ("is_waiting", "u1"), ("length", "u1")])
 # How many bytes a MessagePack number takes, by its first: small integers, floats, unsigned and signed ones.
@@ -42,8 +42,7 @@ def convert(buckets: list[bytes]) -> Converted:
     edges = np.cumsum([0, *map(len, buckets)])
     entry_bytes = np.append(data[_HEAD.itemsize - 1 :].astype(np.intp) + _HEAD.itemsize, 0)
     entries = _walk(edges[:-1], edges[1:], entry_bytes)
-    rows = encode(_reports(data, entries))
-    rows["bits"][rows["bits"] & (_REWARD | _EXTENSION) == 0] |= MIGRATED
+    rows = encode(_reports(data, entries), is_migrated=True)
     first_rows = np.append(np.flatnonzero(run_starts(rows["key"])), len(rows))
     ends, packed = first_rows[entries.searchsorted(edges)] * ROW.itemsize, rows.tobytes()
     return Converted([packed[a:b] for a, b in pairwise(ends.tolist())], len(rows), len(entries))
