@@ -120,6 +120,7 @@ class ShardSnapshot:
         """Flushes this process's selections, then reads what is new. A routine one may leave the flush."""
         async with self._lock:
             began, flusher = self._clock(), self._flusher
+            due = time.monotonic() + INTERVAL
             is_early = is_routine and time.monotonic() < self._flush_due
             if not is_early and not flusher.waiting and not self.follower.is_rebuilding:
                 flusher.begin([each for chooser in self._context.busy for each in chooser.take_unflushed()])
@@ -145,7 +146,7 @@ class ShardSnapshot:
             for chooser in list(self._context.busy):
                 chooser.after_refresh(now, is_read_back)
             self._drop_guests()
-            self.due = time.monotonic() + INTERVAL
+            self.due = max(due, time.monotonic() + INTERVAL / 2)
 
     def _exchange(self, is_routine: bool) -> Update:
         try:
