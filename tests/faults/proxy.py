@@ -43,12 +43,15 @@ class Proxy(contextlib.ExitStack):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             stack.callback(_hang_up, client)
             stack.callback(_hang_up, server := socket.create_connection((HOST, self.target)))
-            threading.Thread(target=relay_replies, args=(server,), daemon=True).start()
+            replies = threading.Thread(target=relay_replies, args=(server,), daemon=True)
+            replies.start()
             while request := client.recv(1 << 20):
                 if (fate := self.fate(request)) == "lose reply":
                     is_doomed.set()
                 if fate != "swallow":
                     server.sendall(self.rewrite(request))
+            if is_doomed.is_set():  # the client has given up, but the server is still to get to its answer
+                replies.join()
 
 
 def _hang_up(connection):

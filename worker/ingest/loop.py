@@ -7,8 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import structlog
 
-from worker import kafka
-from worker.allocator import reuse_blocks_up_to
+from worker import allocator, kafka
 from worker.errors import UnavailableError
 from worker.ingest.agreement import Agreement
 from worker.ingest.clocks import Clocks, Pace, stamp
@@ -35,7 +34,7 @@ _SHORTEST_STEP = 0.05  # a trickle is gathered for this long, since each step ha
 
 
 def run(settings: Settings, slot: Slot, stop: threading.Event) -> None:
-    reuse_blocks_up_to(30 << 20)
+    allocator.tune(30 << 20)
     reading = settings.reading()
     decoder = Decoder(settings, reading.parsed_mapping())
     if not (store := wait_for_store(settings, slot, stop)):

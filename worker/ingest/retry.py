@@ -14,7 +14,7 @@ from worker.ingest.acceptance import Refusals
 from worker.ingest.clocks import stamp
 from worker.ingest.dead_letters import Letter, read_letters
 from worker.ingest.decode import Decoder
-from worker.ingest.writer import ShardWriter
+from worker.ingest.writer import ShardWriter, in_commits
 from worker.schema.batch import EVENT, Batch
 from worker.schema.requests import Problem
 from worker.schema.timestamps import record_times
@@ -77,7 +77,8 @@ def retry(store: Store, reason: str | None) -> tuple[int, Counter[str]]:
         stamp(batch, [int(time.time())] * len(batch.partitions), time.time())
         tried, refusals = set[int](), Refusals()
         for writer in writers:
-            for rows in writer.chunks(batch):
+            # Every shard gets every row, since each has noted the events that could not be read.
+            for rows in in_commits(np.arange(len(letters))):
                 while True:
                     try:
                         waiting, refused = writer.retry(batch, rows)

@@ -36,6 +36,11 @@ class Move(NamedTuple):
     new: Position
 
 
+def in_commits(rows: Ints) -> list[Ints]:
+    """The rows, a commit's worth at a time; at least one chunk."""
+    return np.array_split(rows, len(rows) // _EVENTS_A_COMMIT + 1)
+
+
 def places(batch: Batch, rows: list[int]) -> list[Place]:
     found = zip(batch.events["partition"][rows].tolist(), batch.events["place"][rows].tolist(), strict=True)
     return [(batch.partitions[partition], place) for partition, place in found]
@@ -58,9 +63,8 @@ class ShardWriter:
         self._failed_commits = 0
 
     def chunks(self, batch: Batch) -> list[Ints]:
-        """The rows that concern this shard, a commit's worth at a time; at least one chunk."""
-        rows = np.flatnonzero(self._is_mine(batch, slice(None)) | (batch.events["kind"] == BAD))
-        return np.array_split(rows, len(rows) // _EVENTS_A_COMMIT + 1)
+        """The rows that concern this shard: its own, and those that could not be read."""
+        return in_commits(np.flatnonzero(self._is_mine(batch, slice(None)) | (batch.events["kind"] == BAD)))
 
     def ingest(
         self, batch: Batch, rows: Ints, moves: dict[str, Move], dead_letter: Callable[[Batch, Refusals], None]

@@ -9,8 +9,8 @@ from typing import Any
 
 import uvloop
 
+from worker import allocator
 from worker.schema.definitions import Definition
-from worker.serving import allocator
 from worker.serving.shard_snapshot import INTERVAL
 from worker.serving.snapshot import Snapshot
 from worker.settings import Settings
@@ -24,7 +24,7 @@ _SLOW_INTERVAL = 0.5
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
     # A scrape is rendered in a thread. It must give way to requests sooner than Python's 5 ms.
     sys.setswitchinterval(0.0005)
-    allocator.tune()
+    allocator.tune(8 << 20)
     # Not `uvloop.run`: after a failure it would wait for threads that never end, and the process live on.
     uvloop.new_event_loop().run_until_complete(main)
 

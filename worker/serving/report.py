@@ -66,7 +66,7 @@ class Figures:
     @cached_property
     def _is_paused(self) -> Bools:
         paused = self._record.paused
-        return np.array([arm in paused for arm in self.arms]) if paused else np.zeros(len(self.arms), bool)
+        return np.array([arm in paused for arm in self.arms], bool)
 
     @cached_property
     def _running(self) -> Ints:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 import structlog
 
+from worker import allocator
 from worker.bandit.evidence import Ints
 from worker.errors import UnavailableError, UserError
 from worker.schema.definitions import Record
 from worker.schema.limits import REQUESTS_PER_CALL, LimitError
-from worker.serving import allocator
 from worker.serving.chooser import ChooserContext, SegmentChooser
 from worker.serving.experiment import Experiment
 from worker.store.catalog import Catalog

@@ -206,7 +206,7 @@ class Catalog:
         lost = {name: self.facts.get(name, {}) for name in names}
         if lost.keys() - {STORE}:
             log.warning(
-                "Redis lacks changes to experiments; putting them back", experiments=len(self._unsaved)
+                "Redis lost a change to an experiment; putting it back", experiments=len(self._unsaved)
             )
         return self._save(session, lost, []) and not self._unsaved
 

@@ -72,11 +72,14 @@ _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
 def pack(rows: Rows) -> bytes:
-    return bytes(lz4.block.compress(rows.tobytes())) if len(rows) else b""
+    """All the rows' first bytes, then all their second, and so on. Most are then in runs, which compress."""
+    by_byte = rows.view(np.uint8).reshape(len(rows), rows.itemsize).T
+    return bytes(lz4.block.compress(by_byte.tobytes())) if len(rows) else b""
 
 
 def unpack(packed: Iterable[bytes | None], dtype: np.dtype[Any]) -> Rows:
-    return np.frombuffer(b"".join(map(lz4.block.decompress, filter(None, packed))), dtype)
+    parts = (np.frombuffer(lz4.block.decompress(each), np.uint8) for each in packed if each)
+    return np.frombuffer(b"".join([part.reshape(dtype.itemsize, -1).T.tobytes() for part in parts]), dtype)
 
 
 def concatenate(parts: Iterable[Rows], dtype: np.dtype[Any]) -> Rows:
