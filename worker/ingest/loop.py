@@ -77,7 +77,7 @@ class Ingest:
         self._store, self._store_id, self._offsets = store, store.id, offsets
         self._decoder, self._topics = decoder, topics
         group = settings.group or f"{settings.namespace}.{store.id}"
-        self._source = Source(settings, topics, partitions, group, stack)
+        self._source = Source(settings, topics, partitions, group, len(offsets), stack)
         self._dead_letters = DeadLetters(settings, topics, stack)
         for each in offsets:
             each.writer.partitions = partitions

@@ -39,12 +39,18 @@ class Source:
         topics: kafka.Topics,
         partitions: list[Partition],
         group: str,
+        shards: int,
         stack: ExitStack,
     ) -> None:
         self._settings, self._topics = settings, topics
         self.partitions = partitions
         self._by_address = {address_of(partition): partition for partition in partitions}
-        self._consumer = kafka.consumer(settings, raw=True, group_id=group)
+        # A commit has a fixed cost, and a fetch is one commit for each shard. A process with few partitions
+        # would otherwise make many small ones.
+        most_bytes = min(shards, 4) << 20
+        self._consumer = kafka.consumer(
+            settings, raw=True, group_id=group, max_partition_fetch_bytes=most_bytes
+        )
         stack.callback(kafka.close, self._consumer)
         # Set while the consumer's positions are not Redis's. What it reads meanwhile is thrown away.
         self.adrift = threading.Event()

@@ -13,7 +13,7 @@ from worker.store.history import HOUR
 from worker.store.session import StaleError
 from worker.store.upkeep import Steps
 
-_LEAST_SECONDS = 0.02
+_LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.25
 _EARLY = 0.2  # a tick begins a chore that is almost due, since the next tick is a second away
 
 
@@ -42,16 +42,16 @@ class Upkeep:
             for begin, every in kinds
             for index, writer in enumerate(writers)
         ]
-        self._last_step = time.monotonic()
+        self._cpu_at_last_step = time.thread_time()
 
     @property
     def has_work(self) -> bool:
         return any(chore.steps for chore in self._chores)
 
     def step(self, mine: list[Partition], is_tick: bool) -> None:
-        """Takes at most about as long as the work since the last step did, so it keeps up with a backlog."""
-        now = time.monotonic()
-        until = now + min(max(now - self._last_step, _LEAST_SECONDS), 0.25)
+        """Takes time in step with the work since the last step, so it keeps up with a backlog."""
+        now, worked = time.monotonic(), time.thread_time() - self._cpu_at_last_step
+        until = now + min(max(2 * worked, _LEAST_SECONDS), _MOST_SECONDS)
         for chore in self._chores:
             if not chore.steps and now + _EARLY * is_tick >= chore.due and chore.partition in mine:
                 chore.steps, chore.due = chore.begin(), now + chore.every
@@ -63,7 +63,7 @@ class Upkeep:
                     chore.steps = steps
                 except (StopIteration, StaleError):  # stale: another process has done it, or Redis lost it
                     pass
-        self._last_step = time.monotonic()
+        self._cpu_at_last_step = time.thread_time()
 
     def _prune_ledger(self, writer: ShardWriter) -> Steps:
         with writer.catalog.shard.session() as session:
