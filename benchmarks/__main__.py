@@ -37,6 +37,7 @@ STORE = {
     "history-half-life": history.half_life,
     "history-window": history.long_window,
     "selection-wide": selection.selection_wide,
+    "selection-live": selection.selection_live,
     "freshness-wide": latency.freshness_wide,
     "memory": memory.memory,
     "expiry": memory.expiry,

@@ -7,6 +7,9 @@ of 10 of them, sent to the bare handler too. Any failed request fails the run.
 
 selection-wide: the same, 7 times in turn, for three workers. One has that experiment, one has 1,000 such, and
 one has an experiment with counts in 100 segments. Requests go round all the experiments or segments.
+
+selection-live: one experiment and 1,000 again, while 5,000 decisions a second arrive, spread evenly over them.
+Ingest is another worker, on the other cores, and its CPU is left out.
 """
 
 import json
@@ -131,3 +134,25 @@ def selection_wide(bench: Bench) -> Iterator[Figure]:
     one = rates.pop(narrow)
     for name, rate in rates.items():
         yield Figure(f"selections, {name}", rate, RATE, narrow, one, least=0.7)
+
+
+def selection_live(bench: Bench) -> Iterator[Figure]:
+    with ExitStack() as stack:
+        trials = {}
+        for name, count in (("narrow", 1), ("wide", bench.size(1000))):
+            with one_core():
+                rig = stack.enter_context(Rig(bench))
+                worker = rig.start(roles="select")
+            experiments = names("slot", count)
+            with other_cores():
+                rig.serve(roles="ingest")
+                prepare(rig, worker, experiments)
+                live = Traffic(5000 * 120, experiments=count, array=100, span=120, is_live=True)
+                stack.enter_context(rig.in_background(live))
+            rig.wait(lambda rig=rig: rig.counted() > rig.events + 10_000)
+            bodies = [{"experiment": each} for each in experiments]
+            trials[name] = lambda _, rig=rig, url=worker.url, bodies=bodies: load(rig, url, bodies, 2)
+            trials[name](0)
+        rates = bench.medians(5, **trials)
+    name = "selections under live events, 1,000 experiments"
+    yield Figure(name, rates["wide"], RATE, "one experiment", rates["narrow"], least=0.7)
