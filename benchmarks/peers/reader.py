@@ -8,7 +8,7 @@ from worker.settings import Settings
 
 settings = Settings(kafka=os.environ["BANDIT_KAFKA"], namespace=os.environ["BANDIT_NAMESPACE"])
 consumer = kafka.consumer(settings, group_id=settings.namespace, auto_offset_reset="earliest")
-del consumer._fetcher.PartitionRecords  # back to the library's own reading
+del consumer._fetcher.PartitionRecords, consumer._fetcher._append  # back to the library's own reading
 consumer.subscribe(settings.event_topics)
 gc.freeze()
 gc.set_threshold(200_000)

@@ -24,7 +24,7 @@ from worker.store.names import Pages
 from worker.store.selections import Flusher
 
 log = structlog.get_logger()
-INTERVAL = 0.1
+INTERVAL = 0.07
 # A chooser takes some 0.3 ms to choose anew. When more than this many have news, only rewards make them do so
 # at once. The others go on with what they drew ahead, for up to a second.
 _CHOOSERS_A_REFRESH = 16
