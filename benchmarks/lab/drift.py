@@ -2,10 +2,10 @@ import numpy as np
 
 from benchmarks.lab.common import at_most, clicks_of, regret
 from worker.bandit.evidence import Evidence
-from worker.bandit.history import Buckets, effective_counts
 from worker.bandit.policies import parse_policy
 from worker.bandit.segments import learn_pooling, segment_evidence
 from worker.lab.spread import spread
+from worker.store.counts import FADED, fading
 
 POLICIES = "thompson", "auto", "ucb1"
 
@@ -47,21 +47,14 @@ def segments(_):
 
 
 def swapped(policy, half_life, runs=200):
-    """A thousand rounds take a minute."""
+    """The counts fade as the store's running sums do. The half-life is in rounds."""
     policy, rng, lost = parse_policy(policy), np.random.default_rng(0), 0
-    minutes, cell = np.zeros((3, 200, 2 * runs)), np.arange(2 * runs)
+    counts, left = np.zeros((3, runs, 2)), fading(np.array([100.0]), half_life or np.inf)[0, FADED]
     for done in range(0, 200_000, 100):
-        means, minute = [0.04, 0.02] if done < 100_000 else [0.02, 0.04], done // 1000
-        first = max(minute - 100, 0)  # what is older has faded to a thousandth
-        starts = np.repeat(60.0 * np.arange(first, minute + 1), len(cell))
-        recent, none = minutes[:, first : minute + 1].reshape(3, -1), 0 * starts
-        buckets = Buckets(np.resize(cell, len(starts)), starts, none + 60, *recent, none, none, none)
-        counts = effective_counts(
-            minutes.sum(1).T, buckets, done * 0.06, None, half_life and half_life * 0.06
-        )
-        shown = spread(policy, Evidence.of(*counts.T.reshape(3, runs, 2)), 100, rng)
+        means = [0.04, 0.02] if done < 100_000 else [0.02, 0.04]
+        shown = spread(policy, Evidence.of(*counts), 100, rng)
         won = clicks_of(shown, means, rng)
-        minutes[:, minute] += np.reshape([shown, won, won], (3, -1))
+        counts = (counts + np.array([shown, won, won])) * left[:, None, None]
         lost += regret(shown, means).mean()
     return lost
 
