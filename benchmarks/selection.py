@@ -8,7 +8,7 @@ of 10 of them, sent to the bare handler too. Any failed request fails the run.
 selection-wide: the same, 7 times in turn, for three workers. One has that experiment, one has 1,000 such, and
 one has an experiment with counts in 100 segments. Requests go round all the experiments or segments.
 
-selection-live: one experiment and 1,000 again, while 5,000 decisions a second arrive, spread evenly over them.
+selection-live: one experiment and 1,000 again, while 5,000 decisions a second arrive, spread over them.
 Ingest is another worker, on the other cores, and its CPU is left out.
 """
 
