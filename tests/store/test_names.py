@@ -40,6 +40,7 @@ def test_junk_arms_refuse_no_request_take_no_place_in_a_rebuild_and_can_be_forgo
     read(worker, 2)
     for partition in range(3):  # a rebuild reads these first
         show(site, (f"junk-{partition}-{n}" for n in range(3400)), partition)
+    read(worker, 10_202)  # or "early" might be read before the cap is reached
     show(site, ["early"], partition=2)
     read(worker, 10_203)
     assert worker.select("home", arms=["new"])["arm"] == "new"
