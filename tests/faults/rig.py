@@ -26,6 +26,24 @@ EXPERIMENTS = ("home", "cart", "mail", "feed")
 MANUAL = (Path(__file__).parents[2] / "docs" / "operations.md").read_text(encoding="utf-8")
 
 
+@contextlib.contextmanager
+def repeating(action, pause):
+    """Does the action again and again in a thread during the block. If it fails, so does the block."""
+    stop = threading.Event()
+
+    def repeat():
+        while not stop.wait(pause):
+            action()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            stop.set()
+        running.result()
+
+
 class Feed:
     """Sends the model's traffic to a site, and remembers what it must count for."""
 
@@ -73,20 +91,9 @@ class Feed:
     @contextlib.contextmanager
     def flowing(self):
         """Traffic comes without a break, from before the block until after it."""
-        stop = threading.Event()
-
-        def flow():
-            while not stop.wait(0.05):
-                self.send(20)
-
         self.send()
-        with ThreadPoolExecutor(1) as pool:
-            flowing = pool.submit(flow)
-            try:
-                yield
-            finally:
-                stop.set()
-            flowing.result()
+        with repeating(lambda: self.send(20), 0.05):
+            yield
         self.send()
 
     def check(self, *workers, timeout=60, asked=None):

@@ -2,16 +2,14 @@
 
 import contextlib
 import re
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from redis import Redis as Client
 
-from tests.faults.rig import Feed, command, counter, documented_redis_user, metric, opened
+from tests.faults.rig import Feed, command, counter, documented_redis_user, metric, opened, repeating
 from tests.faults.test_failover import start_cluster
 from tests.support import eventually, model
 from tests.support.model import Sent
@@ -84,19 +82,8 @@ def send_impressions(feed, decisions, experiment="home"):
 @contextlib.contextmanager
 def selecting(worker, name):
     """Every selection in the block succeeds."""
-    stop = threading.Event()
-
-    def select():
-        while not stop.wait(0.02):
-            worker.select(name)
-
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(select)
-        try:
-            yield
-        finally:
-            stop.set()
-        running.result()
+    with repeating(lambda: worker.select(name), 0.02):
+        yield
 
 
 def test_a_store_is_upgraded_whole_and_so_is_its_export(make_feed, make_site, redis, tmp_path):
